@@ -1,0 +1,19 @@
+"""What the loop asks of an algorithm."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from burnish.types import Example, Group
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from burnish.learner.targets import Targets
+
+
+class Algorithm(Protocol):
+    def examples(self, groups: Sequence[Group]) -> list[Example]:
+        """The rollouts worth training on. The rest cost no compute."""
+
+    def loss(self, targets: "Targets") -> "Tensor":
+        """The loss of each target."""

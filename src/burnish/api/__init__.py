@@ -1,0 +1,1 @@
+"""The Python equivalent of each command. Torch loads only once the cheap checks have passed."""

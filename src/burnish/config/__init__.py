@@ -1,0 +1,1 @@
+"""Validated settings, and the files they come from."""

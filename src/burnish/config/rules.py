@@ -1,0 +1,131 @@
+"""Checks a config: each key is known, is well typed, and would act."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from burnish.config.schema import SECTIONS, Config
+from burnish.errors import InputError, shorten, suggest
+
+# For each algorithm, the [train] keys that it would ignore and the nearest one that it reads.
+_IGNORED: dict[str, dict[str, str | None]] = {
+    "sft": {
+        "prompts_per_step": "train.batch_size",
+        "group_size": None,
+        "temperature": "eval.temperature",
+        "min_completion_tokens": None,
+        "mask_truncated": None,
+    },
+    "grpo": {"batch_size": "train.prompts_per_step"},
+}
+_UNSUPPORTED_KEYS = ("train.teacher_model", "train.init_from_adapter")
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "steps": "max_steps",
+    "r": "lora_rank",
+    "rank": "lora_rank",
+    "alpha": "lora_alpha",
+    "num_generations": "group_size",
+    "max_tokens": "max_completion_tokens",
+    "env": "environment",
+}
+_EXAMPLES = {
+    "model": 'model = "HuggingFaceTB/SmolLM2-135M-Instruct"',
+    "algorithm": 'algorithm = "sft" (to learn from examples) or "grpo" (from a reward)',
+    "environment": 'an [environment] section with id = "your-data.jsonl"',
+    "environment.id": 'id = "your-data.jsonl" under [environment]',
+}
+
+
+def validate(settings: Mapping[str, Any]) -> Config:
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        # A misspelt key also shows up as a missing one, and the misspelling is the better clue.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise _explain(first) from None
+    _refuse_unsupported(config)
+    _refuse_ignored(config)
+    return config
+
+
+def _explain(problem: ErrorDetails) -> InputError:
+    path = [str(part) for part in problem["loc"]]
+    key = shorten(".".join(path))
+    if key in _UNSUPPORTED_KEYS:
+        return InputError(f"This version does not support {key}.", key=key, mend="Remove it.")
+    if problem["type"] == "extra_forbidden":
+        mend = _nearest_key(".".join(path[:-1]), path[-1])
+        return InputError(f"Unknown key {key!r}.", key=key, mend=mend)
+    if problem["type"] == "missing":
+        return InputError(f"The config has no {key!r}.", key=key, mend=f"Add {_EXAMPLES[key]}.")
+    if problem["type"] == "model_type":
+        mend = f"Make it a section: [{key}], with its keys on the lines below."
+    elif key == "compute.device":
+        mend = "It should be 'auto', 'cpu', 'mps', 'cuda' or 'cuda:N'."
+    else:
+        mend = problem["msg"].replace("Input should", "It should") + "."
+    return InputError(f"{key} cannot be {shorten(repr(problem['input']))}.", key=key, mend=mend)
+
+
+def _nearest_key(section: str, name: str) -> str:
+    name = _OTHER_NAMES.get(name, name)
+    if name in ("system", "reward", "input", "output"):
+        return f"Put it under [environment], as params = {{ {name} = … }}."
+    if name not in SECTIONS[section].model_fields:
+        for other, schema in SECTIONS.items():
+            if name in schema.model_fields:
+                place = f"under [{other}]" if other else "above the first section"
+                return f"Put {name!r} {place}."
+    return suggest(name, SECTIONS[section].model_fields)
+
+
+def _refuse_unsupported(config: Config) -> None:
+    if config.algorithm == "opd":
+        raise InputError(
+            "This version does not support on-policy distillation.",
+            key="algorithm",
+            mend="Use 'sft' or 'grpo'.",
+        )
+    if config.compute.backend == "general":
+        raise InputError(
+            "This version has only the tuned backend.",
+            key="compute.backend",
+            mend="Use 'auto' or 'tuned'.",
+        )
+    if config.compute.processes != 1:
+        raise InputError(
+            "This version trains in one process.", key="compute.processes", mend="Set it to 1."
+        )
+
+
+def _refuse_ignored(config: Config) -> None:
+    for name, instead in _IGNORED[config.algorithm].items():
+        if name in config.train.model_fields_set:
+            raise InputError(
+                f"{config.algorithm} would ignore train.{name}.",
+                key=f"train.{name}",
+                mend=f"Did you mean {instead}?" if instead else "Remove it.",
+            )
+    if config.eval.max_examples == 0:
+        for name in sorted(config.eval.model_fields_set - {"max_examples"}):
+            raise InputError(
+                f"eval.{name} would be ignored: eval.max_examples = 0 turns evaluation off.",
+                key=f"eval.{name}",
+                mend="Remove one of the two.",
+            )
+    train = config.train
+    if train.min_completion_tokens > train.max_completion_tokens:
+        raise InputError(
+            f"min_completion_tokens exceeds the longest reply, {train.max_completion_tokens}.",
+            key="train.min_completion_tokens",
+            mend="Lower it, or raise max_completion_tokens.",
+        )
+    if train.mask_truncated and train.min_completion_tokens == train.max_completion_tokens:
+        raise InputError(
+            "Every reply would be cut off, so mask_truncated would leave nothing to train on.",
+            key="train.mask_truncated",
+            mend="Remove it, or lower min_completion_tokens.",
+        )

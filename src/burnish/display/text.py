@@ -1,0 +1,17 @@
+"""Keeps users' and models' text from acting on a terminal."""
+
+import re
+from typing import TextIO
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str, stream: TextIO) -> str:
+    """Spells out control characters, and replaces those that the stream cannot encode."""
+    text = _CONTROLS.sub(lambda control: control[0].encode("unicode_escape").decode(), text)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, errors="replace").decode(encoding)
+
+
+def write(text: str, stream: TextIO, end: str = "\n") -> None:
+    print(printable(text, stream), end=end, file=stream, flush=True)

@@ -1,0 +1,1 @@
+"""Environments: data files, stock rewards, users' code and built-in tasks."""

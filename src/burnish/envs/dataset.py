@@ -1,0 +1,89 @@
+"""A data file or folder, as train, dev and test tasks."""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from burnish.envs.records import SUFFIXES, read_records
+from burnish.envs.rows import to_task
+from burnish.errors import InputError
+from burnish.types import Task, as_text
+
+HELD_OUT_SHARE = 0.1
+_NAMES = {"train": ("train",), "dev": ("dev", "validation", "valid", "val"), "test": ("test",)}
+# Found so that they can be refused: a dev.csv must not be passed over in silence.
+_OTHER_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
+
+
+@dataclass
+class Dataset:
+    splits: dict[str, list[Task]] = field(default_factory=dict)
+    _places: dict[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path, input_column: str | None, output_column: str | None) -> "Dataset":
+        dataset = cls()
+        for split, file in (_split_files(path) if path.is_dir() else {"train": path}).items():
+            tasks = dataset.splits[split] = []
+            for line, row in read_records(file):
+                try:
+                    tasks.append(to_task(row, f"{file.name}:{line}", input_column, output_column))
+                except InputError as error:
+                    error.where = f"{file}:{line}"
+                    raise
+                dataset._places[id(tasks[-1])] = f"{file}:{line}"
+            if not tasks:
+                raise InputError("The data file has no rows.", where=str(file), mend="Add some.")
+        if "dev" not in dataset.splits:
+            dataset.splits["train"], dataset.splits["dev"] = hold_out(dataset.splits["train"])
+        return dataset
+
+    def place(self, task: Task) -> str:
+        """The file and line that a task came from."""
+        return self._places.get(id(task), f"task {task.id}")
+
+
+def input_hash(task: Task, purpose: str) -> float:
+    """A stable number in [0, 1), the same for inputs that differ only in case or spacing."""
+    text = re.sub(r"\s+", " ", as_text(task.input)).strip().casefold()
+    return int.from_bytes(hashlib.sha256(f"{purpose}:{text}".encode()).digest()[:6]) / 2**48
+
+
+def hold_out(tasks: list[Task]) -> tuple[list[Task], list[Task]]:
+    """(train, dev). A row keeps its side when others are added, and duplicates share a side."""
+    hashes = [input_hash(task, "dev") for task in tasks]
+    # In a tiny file, each side still gets an input, and training comes first.
+    cut, last = max(HELD_OUT_SHARE, min(hashes)), max(hashes)
+    held = [value <= cut and value != last for value in hashes]
+    return (
+        [task for task, out in zip(tasks, held, strict=True) if not out],
+        [task for task, out in zip(tasks, held, strict=True) if out],
+    )
+
+
+def _split_files(folder: Path) -> dict[str, Path]:
+    candidates = [
+        file
+        for file in sorted([*folder.glob("*"), *folder.glob("dataset/*")])
+        if file.suffix.lower() in SUFFIXES + _OTHER_SUFFIXES
+    ]
+    found = {}
+    for split, names in _NAMES.items():
+        files = [file for file in candidates if file.stem.lower() in names]
+        files = [file for file in files if file.suffix.lower() in SUFFIXES] or files
+        if len(files) > 1:
+            raise InputError(
+                f"Two files could be the {split} split: {files[0]} and {files[1]}.",
+                where=str(folder),
+                mend="Keep one of them.",
+            )
+        if files:
+            found[split] = files[0]
+    if "train" not in found:
+        raise InputError(
+            f"The folder {folder} has no train.jsonl.",
+            key="environment.id",
+            mend="Add one, there or in dataset/, or name the data file itself.",
+        )
+    return found

@@ -1,0 +1,66 @@
+"""Errors meant for people: each names the cause, the place and the mend."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+_TRACEBACK_FRAMES = 6
+
+
+class BurnishError(Exception):
+    """Base of the errors that Burnish raises on purpose."""
+
+    exit_status = 1
+
+    def __init__(
+        self, cause: str, *, mend: str = "", where: str = "", key: str = "", detail: str = ""
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.mend = mend
+        self.where = where
+        self.key = key  # the config key at fault; whoever read the config turns it into `where`
+        self.detail = detail
+
+    def __str__(self) -> str:
+        lines = [self.cause]
+        if place := self.where or self.key:
+            lines.append(f"  in:  {place}")
+        if self.mend:
+            lines.append(f"  fix: {self.mend}")
+        if self.detail:
+            lines += ["", self.detail.rstrip()]
+        return "\n".join(lines)
+
+
+class InputError(BurnishError):
+    """Bad usage, config or data. Nothing was trained."""
+
+    exit_status = 2
+
+
+class RunError(BurnishError):
+    """A run started and did not end with a usable adapter."""
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """The mend for a name that is not among the options."""
+    options = sorted(options)
+    nearest = difflib.get_close_matches(word.lower(), options, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Use one of: {', '.join(options)}."
+
+
+def shorten(value: object, limit: int = 80) -> str:
+    """One line of at most `limit` characters, so that a huge value cannot flood a message."""
+    text = " ".join(str(value)[: 20 * limit].split())
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of an error in the user's code, without the frames that called that code."""
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [f for f in report.stack if not f.filename.startswith((_PACKAGE, "<frozen"))]
+    report.stack = traceback.StackSummary.from_list(theirs[-_TRACEBACK_FRAMES:])
+    return "".join(report.format(chain=False))[-4000:]

@@ -1,0 +1,1 @@
+"""Gradients over a token forest, and the optimiser."""

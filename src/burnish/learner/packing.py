@@ -1,0 +1,40 @@
+"""Splits a step's examples into micro-batches of whole rollouts. Holds no tensors."""
+
+import bisect
+from collections.abc import Sequence
+
+from burnish.forest import shared_length
+from burnish.types import Example, Ids
+
+
+def inputs(example: Example) -> list[Ids]:
+    """What the model must read to predict every target: each turn, less its last token."""
+    return [turn.ids[:-1] for turn in example.rollout.turns]
+
+
+def pack(examples: Sequence[Example], token_budget: int) -> list[list[int]]:
+    """Indices of examples, within a budget of distinct tokens. One that exceeds it goes alone."""
+    sequences = [inputs(example) for example in examples]
+    batches: list[list[int]] = []
+    held: list[Ids] = []
+    size = 0
+    # Sorting brings together the examples that share the most.
+    for index in sorted(range(len(examples)), key=sequences.__getitem__):
+        size += _insert(held, sequences[index])
+        if not batches or size > token_budget:
+            batches.append([])
+            held = []
+            size = _insert(held, sequences[index])
+        batches[-1].append(index)
+    return batches
+
+
+def _insert(held: list[Ids], sequences: list[Ids]) -> int:
+    """Adds sequences to a sorted list, and counts the tokens that none before them shared."""
+    added = 0
+    for sequence in sequences:
+        place = bisect.bisect(held, sequence)
+        neighbours = held[max(place - 1, 0) : place + 1]
+        added += len(sequence) - max((shared_length(sequence, n) for n in neighbours), default=0)
+        held.insert(place, sequence)
+    return added

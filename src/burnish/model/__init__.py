@@ -1,0 +1,1 @@
+"""The tuned decoder, its LoRA adapters, and where its weights come from."""

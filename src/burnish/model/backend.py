@@ -1,0 +1,44 @@
+"""What sampler and learner may ask of a model. Attention and cached state stay behind it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from burnish.forest import Forest
+from burnish.model.kernels import Kernel
+from burnish.model.lora import Adapter
+
+
+class Decoding(Protocol):
+    """Cached state: a pool of prompt tokens in numbered slots, and a batch of growing replies."""
+
+    def prefill(
+        self, forest: Forest, slots: Sequence[int], fresh: Sequence[int], adapter: Adapter | None
+    ) -> None:
+        """Computes the `fresh` nodes into their slots. The other nodes are in theirs already."""
+
+    def add(self, prefix: Sequence[int], rows: int) -> None:
+        """Appends rows that continue the tokens in these slots. The slots may be reused at once."""
+
+    def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
+        """Feeds each row a token, and returns each row's final hidden state."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Row `rows[i]` becomes row `i`, and the rest leave. A row stays or takes a free place."""
+
+
+class Backend(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+    vocabulary: int
+    max_context: int
+    head: Kernel  # hidden states to logits
+
+    def hidden(
+        self, forest: Forest, at: Sequence[int], adapter: Adapter | None, checkpointing: bool
+    ) -> Tensor:
+        """The final hidden states of the nodes `at` (ascending), differentiable in the adapter."""
+
+    def decoding(self) -> Decoding: ...

@@ -1,0 +1,65 @@
+"""The tuned decoder's cached keys and values, and its attention while generating."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from burnish.forest import Forest
+from burnish.model.attention import ForestAttention
+from burnish.model.decoder import BlockLora, Decoder
+from burnish.model.lora import Adapter
+from burnish.model.reply_batch import ReplyBatch, grown
+
+
+class TunedDecoding:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        shape = decoder.shape
+        self._pool = torch.zeros(  # [layer, keys or values, slot, head, width]
+            (shape.layers, 2, 0, shape.kv_heads, shape.head_width),
+            dtype=decoder.dtype,
+            device=decoder.device,
+        )
+        self._batch = ReplyBatch(shape, decoder.device)
+        self._adapter: Adapter | None = None
+        self._fused = decoder.fuse(None)
+
+    def prefill(
+        self, forest: Forest, slots: Sequence[int], fresh: Sequence[int], adapter: Adapter | None
+    ) -> None:
+        decoder = self._decoder
+        windows = decoder.shape.windows
+        self._pool = grown(self._pool, {2: max(slots) + 1})
+        attention = {w: ForestAttention(forest, fresh, w, decoder.device) for w in set(windows)}
+        columns = torch.tensor([forest.tokens, forest.positions, slots], device=decoder.device)
+        tokens, positions, fresh_slots = columns[:, list(fresh)]
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            pool = self._pool[layer]
+            pool[:, fresh_slots] = torch.stack([keys, values]).to(pool.dtype)
+            if not len(queries):
+                return queries
+            return attention[windows[layer]](queries.to(pool.dtype), pool[0], pool[1], columns[2])
+
+        # No logits are needed, so the last layer stops at its keys and values.
+        decoder.forward(tokens, positions, self._lora(adapter), attend, wanted=tokens[:0])
+
+    def add(self, prefix: Sequence[int], rows: int) -> None:
+        self._batch.add(self._pool[:, :, list(prefix)], rows)
+
+    def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
+        positions, attend = self._batch.advance()
+        fed = torch.tensor(tokens, device=self._decoder.device)
+        return self._decoder.forward(fed, positions, self._lora(adapter), attend)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if rows:
+            self._batch.keep(rows)
+        else:  # gives the memory back, for the learner
+            self._batch = ReplyBatch(self._decoder.shape, self._decoder.device)
+
+    def _lora(self, adapter: Adapter | None) -> list[BlockLora]:
+        if adapter is not self._adapter:
+            self._adapter, self._fused = adapter, self._decoder.fuse(adapter)
+        return self._fused

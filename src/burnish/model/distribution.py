@@ -1,0 +1,22 @@
+"""The next-token distribution. The sampler and the learner share it, so they cannot disagree."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from burnish.types import Ids
+
+
+def log_distribution(
+    logits: Tensor, temperatures: Sequence[float], barred: Sequence[Ids]
+) -> Tensor:
+    """Float32 log-probabilities over each row's allowed tokens. May overwrite `logits`."""
+    logits = logits.float()
+    divisors = [temperature or 1.0 for temperature in temperatures]
+    if any(divisor != 1 for divisor in divisors):
+        logits /= torch.tensor(divisors, device=logits.device)[:, None]
+    if cells := [(row, token) for row, tokens in enumerate(barred) for token in tokens]:
+        rows, tokens = torch.tensor(cells, device=logits.device).T
+        logits[rows, tokens] = -torch.inf
+    return logits.log_softmax(-1)

@@ -1,0 +1,151 @@
+"""Picks the device, and measures which dtype and kernel are fastest on it."""
+
+import ctypes
+import hashlib
+import json
+import os
+import platform
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from burnish.errors import InputError
+from burnish.model.architecture import Architecture
+from burnish.model.kernels import KERNELS
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_BFLOAT16_HANDICAP = 1.25  # it must be clearly faster to be worth its rounding
+_SMALLEST_PROBE, _LARGEST_PROBE = (2048, 512), (8192, 4096)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    dtype: str
+    kernel: str
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return DTYPES[self.dtype]
+
+
+def pick_device(wanted: str) -> str:
+    present = ["cpu"]
+    if torch.backends.mps.is_available():
+        present.insert(0, "mps")
+    if torch.cuda.is_available():
+        present = ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count())), *present]
+    if wanted != "auto" and wanted not in present:
+        raise InputError(
+            f"torch {torch.__version__} finds no device {wanted!r} on this machine.",
+            key="compute.device",
+            mend=f"Use one of: auto, {', '.join(present)}.",
+        )
+    return present[0] if wanted == "auto" else wanted
+
+
+def rank_placements(shape: Architecture, device: str, dtype: str, kernel: str) -> list[Placement]:
+    """The ways to run this model that the settings allow, fastest first."""
+    device = pick_device(device)
+    allowed = [
+        Placement(device, dtype_name, kernel_name)
+        for dtype_name in DTYPES
+        for kernel_name in KERNELS
+        if dtype in ("auto", dtype_name)
+        and kernel in ("auto", kernel_name)
+        and KERNELS[kernel_name].runs_on(torch.device(device), DTYPES[dtype_name])
+    ]
+    if not allowed:
+        raise InputError(
+            f"This machine's {device} cannot run dtype {dtype!r} with kernel {kernel!r}.",
+            key="compute.dtype" if kernel == "auto" else "compute.kernel",
+            mend="Set both to 'auto'.",
+        )
+    if len(allowed) == 1:
+        return allowed
+    probe = sorted([_SMALLEST_PROBE, (2 * shape.mlp_width, shape.width), _LARGEST_PROBE])[1]
+
+    def cost(placement: Placement) -> float:
+        handicap = _BFLOAT16_HANDICAP if placement.dtype == "bfloat16" else 1
+        return _cached_seconds(placement, probe) * handicap
+
+    return sorted(allowed, key=cost)
+
+
+def _cached_seconds(placement: Placement, shape: tuple[int, int]) -> float:
+    conditions = (device_name(placement.device), torch.__version__, torch.get_num_threads())
+    name = hashlib.sha256(repr((conditions, placement, shape)).encode()).hexdigest()[:20]
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    path = Path(home, "burnish", "kernels", f"{name}.json")
+    with suppress(OSError, ValueError, TypeError):
+        return float(json.loads(path.read_bytes()))
+    seconds = _measure(placement, shape)
+    with suppress(OSError):  # without a writable cache, every run measures
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(seconds))
+    return seconds
+
+
+def _measure(placement: Placement, shape: tuple[int, int]) -> float:
+    """Times one product for a step's mix: tokens sampled 32 at a time, then trained together."""
+    device = torch.device(placement.device)
+
+    def filled(*size: int) -> torch.Tensor:
+        return torch.full(size, 0.01, device=device, dtype=placement.torch_dtype)
+
+    kernel = KERNELS[placement.kernel](filled(*shape))
+    x = filled(128 if device.type == "cpu" else 2048, shape[1])
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        for rows in x[:128].split(32):
+            kernel.forward(rows)
+        kernel.backward(kernel.forward(x))[0, 0].item()  # reading a value waits for the device
+        times.append(time.perf_counter() - start)
+        if sum(times[1:]) > 0.5:
+            break
+    return min(times)
+
+
+def device_name(device: str) -> str:
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_name(device)
+    with suppress(OSError):
+        # Virtual machines give many processors one name, so the instruction sets count too.
+        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+        return " ".join(line for line in lines if line.startswith(("model", "flags", "Features")))
+    return f"{platform.machine()} {platform.processor()}"
+
+
+def free_memory(device: str) -> int:
+    """Bytes that a run could still take on this device."""
+    if device.startswith("cuda"):
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    limits = [psutil.virtual_memory().available]
+    if device == "mps":
+        limits.append(torch.mps.recommended_max_memory())
+    for limit, statistics, used in _CGROUP_FILES:  # a container sees its host's memory otherwise
+        with suppress(OSError, ValueError, KeyError):
+            root = Path("/sys/fs/cgroup")
+            usage = dict(line.split() for line in (root / statistics).read_text().splitlines())
+            limits.append(int((root / limit).read_text()) - int(usage[used]))
+    return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc returning freed tensors to the system: faulting them in again is slow."""
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

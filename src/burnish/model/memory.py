@@ -1,0 +1,96 @@
+"""Estimates a run's memory before any weight is fetched, and picks settings that fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from burnish.config.schema import ComputeConfig
+from burnish.errors import InputError
+from burnish.model.architecture import Architecture
+from burnish.model.hardware import Placement, free_memory, rank_placements
+from burnish.model.kernels import KERNELS
+
+_MIN_TOKEN_BUDGET = 256
+_WORKSPACE_BYTES = 300_000_000  # a chunk of logits, and the libraries' scratch space
+_MAX_CACHE_TOKENS = {"cpu": 16_384, "accelerator": 262_144}
+# Larger micro-batches make a CPU no faster.
+_TOKEN_BUDGET = {"cpu": 1280, "accelerator": 16_384}
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Every choice that affects speed, memory or rounding. A resumed run repeats them."""
+
+    placement: Placement
+    token_budget: int
+    activation_checkpointing: bool
+    cache_tokens: int
+    max_sequences: int
+    estimated_bytes: int
+
+
+def plan_compute(
+    shape: Architecture, wanted: ComputeConfig, longest: int, rank: int | None
+) -> Compute:
+    """The fastest settings that fit. `longest` is in tokens; `rank` is None if nothing trains."""
+    placements = rank_placements(shape, wanted.device, wanted.dtype, wanted.kernel)
+    device = placements[0].device
+    kind = "cpu" if device == "cpu" else "accelerator"
+    free = free_memory(device)
+    needs = []
+    for placement in placements:
+        held = _held_bytes(shape, placement, rank)
+        per_cached_token = _cache_bytes_per_token(shape, placement)
+        for budget, checkpointing in _learner_settings(wanted, _TOKEN_BUDGET[kind]):
+            tokens = max(budget, longest) if rank else budget
+            activations = tokens * _activation_bytes(shape, placement, checkpointing or not rank)
+            needs.append(held + max(activations, longest * per_cached_token))
+            if needs[-1] <= free:
+                cache = min(_MAX_CACHE_TOKENS[kind], (free - held) // 2 // per_cached_token)
+                sequences = 64 if kind == "cpu" else 256
+                return Compute(placement, budget, checkpointing, cache, sequences, needs[-1])
+    if min(_held_bytes(shape, placement, rank) for placement in placements) < free:
+        mend = "Lower max_context_tokens or max_completion_tokens, or use a smaller model."
+    else:
+        mend = "Use a smaller model, or a machine with more memory."
+    if wanted.model_fields_set - {"device", "backend", "processes"}:
+        mend += " Settings left out of [compute] are chosen to fit."
+    raise InputError(
+        f"The model ({shape.parameters / 1e9:,.1f} billion parameters, up to {longest:,} tokens) "
+        f"needs about {min(needs) / 1e9:,.1f} GB of memory, "
+        f"and {device} has {free / 1e9:.1f} GB free.",
+        key="model",
+        mend=mend,
+    )
+
+
+def _learner_settings(wanted: ComputeConfig, budget: int) -> Iterator[tuple[int, bool]]:
+    """Smaller micro-batches first: checkpointing costs a second forward pass."""
+    halved = [budget >> n for n in range(16) if budget >> n >= _MIN_TOKEN_BUDGET]
+    pinned = wanted.activation_checkpointing
+    for checkpointing in (False, True) if pinned is None else (pinned,):
+        for size in [wanted.token_budget] if wanted.token_budget else halved:
+            yield size, checkpointing
+
+
+def _held_bytes(shape: Architecture, placement: Placement, rank: int | None) -> int:
+    copies = KERNELS[placement.kernel].weight_copies
+    embedding = shape.vocabulary * shape.width if shape.tied_head and copies > 1 else 0
+    weights = shape.parameters * (copies if rank else 1) + embedding
+    lora = (rank or 0) * shape.layers * sum(map(sum, shape.block_shapes.values()))
+    # Weights, gradients, two moments, two snapshots, and the fused copies with their gradients.
+    return weights * placement.torch_dtype.itemsize + lora * 4 * 8 + _WORKSPACE_BYTES
+
+
+def _activation_bytes(shape: Architecture, placement: Placement, checkpointing: bool) -> int:
+    attention = (3 * shape.heads + 8 * shape.kv_heads) * shape.head_width
+    narrow = 2 * shape.width + attention + 4 * shape.mlp_width
+    layer = narrow * placement.torch_dtype.itemsize + (2 * shape.width + attention // 2) * 4
+    if checkpointing:
+        return shape.layers * shape.width * 4 + 2 * layer
+    return (shape.layers + 1) * layer
+
+
+def _cache_bytes_per_token(shape: Architecture, placement: Placement) -> int:
+    """Once in the prefix pool, and in float32 in the batch, which is copied as it grows."""
+    numbers = 2 * shape.layers * shape.kv_heads * shape.head_width
+    return numbers * (placement.torch_dtype.itemsize + 2 * 4)

@@ -1,0 +1,128 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub, pinned to one commit."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from burnish.config.text import missing_file
+from burnish.errors import InputError, shorten
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    id: str  # a hub id, or a folder's absolute path
+    folder: Path
+    commit: str | None = None
+
+    @classmethod
+    def find(cls, model: str, revision: str | None = None, root: Path = Path()) -> "ModelSource":
+        """Fetches the config and the tokenizer only: weights wait until the checks have passed."""
+        path = root / os.path.expanduser(model)  # noqa: PTH111 (it leaves an unknown ~user alone)
+        if os.path.isdir(path):  # noqa: PTH112 (false, not an error, for a name that is too long)
+            if revision:
+                raise InputError(
+                    "A model in a folder has no revisions.", key="revision", mend="Remove the key."
+                )
+            return cls(str(path.resolve()), path.resolve())
+        if model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise missing_file(path, "model folder", key="model")
+        folder = _download(model, revision, _SMALL_FILES, _Silent)
+        return cls(model, folder, commit=folder.name)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A file of the model, or nothing if it has no such file."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The model's {name} is damaged: {shorten(error)}.",
+                where=str(path),
+                mend="Download or save the model again.",
+            ) from None
+
+    def stop_ids(self) -> set[int]:
+        """Every end-of-sequence id that the model lists."""
+        files = ("config.json", "generation_config.json")
+        listed = [self.read_json(name).get("eos_token_id") for name in files]
+        flat = [one for ids in listed for one in (ids if isinstance(ids, list) else [ids])]
+        return {one for one in flat if one is not None}
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, downloaded if need be."""
+        shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
+        names = sorted(set(shards.values())) or ["model.safetensors"]
+        paths = [self.folder / name for name in names]
+        if self.commit and not all(path.exists() for path in paths):
+            _download(self.id, self.commit, names, tqdm)
+        for path in paths:
+            if not path.exists():
+                raise InputError(
+                    f"The model {self.id} has no {path.name}.",
+                    key="model",
+                    mend="Burnish reads safetensors: save the model with save_pretrained().",
+                )
+        return paths
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+def _download(model: str, revision: str | None, files: list[str], progress: type[tqdm]) -> Path:
+    try:
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=progress)
+        )
+    except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
+        raise _explain(model, revision, error) from None
+
+
+def _explain(model: str, revision: str | None, error: Exception) -> InputError:
+    if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
+        reason = error.__cause__
+    else:
+        reason = error
+    if isinstance(reason, hub_errors.GatedRepoError):
+        return InputError(
+            f"The model {model} is gated, and this machine has no access to it.",
+            key="model",
+            mend=f"Accept its terms at https://huggingface.co/{model}, then run `hf auth login`.",
+        )
+    if isinstance(reason, hub_errors.RevisionNotFoundError):
+        return InputError(
+            f"The model {model} has no revision {revision!r}.",
+            key="revision",
+            mend="Name one of its branches, tags or commits.",
+        )
+    status = reason.response.status_code if isinstance(reason, hub_errors.HfHubHTTPError) else None
+    if status in (401, 403, 404) or isinstance(reason, hub_errors.HFValidationError):
+        return InputError(
+            f"{shorten(model)!r} is neither a folder nor a model that the Hub will serve.",
+            key="model",
+            mend="Check the spelling (owner/name). For a private or gated model, `hf auth login`.",
+        )
+    return InputError(
+        f"The model {model} is not in the cache and could not be downloaded: {shorten(reason)}",
+        key="model",
+        mend="Check the network, HF_HUB_OFFLINE and free disk space, or name a local model folder.",
+    )

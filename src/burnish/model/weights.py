@@ -1,0 +1,63 @@
+"""Reads a model's safetensors files, and accounts for every tensor in them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from burnish.errors import InputError, shorten
+
+
+class Weights:
+    """Hands out each tensor once, and reads it only then."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._folder = files[0].parent
+        self._files: dict[str, Path] = {}
+        for path in files:
+            with _open(path) as file:
+                self._files |= dict.fromkeys(file.keys(), path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise self._mismatch(f"they lack {name}")
+        with _open(self._files.pop(name)) as file:
+            # A copy, so that the file's pages are not counted against the process for good.
+            tensor: Tensor = file.get_tensor(name).clone()
+        if tensor.shape != shape:
+            raise self._mismatch(f"{name} has shape {tuple(tensor.shape)}, not {shape}")
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise self._mismatch(f"{name} is quantised ({tensor.dtype})")
+        return tensor
+
+    def check_all_taken(self) -> None:
+        # Old checkpoints store the rotary frequencies, which the config determines.
+        left = [name for name in self._files if not name.endswith("rotary_emb.inv_freq")]
+        if left:
+            raise self._mismatch(f"the decoder has no use for {left[0]}")
+
+    def _mismatch(self, reason: str) -> InputError:
+        return InputError(
+            f"The model's weights do not match its config.json: {reason}.",
+            where=str(self._folder),
+            mend="Download or save the model again, or choose another.",
+        )
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"A weight file is damaged: {shorten(error)}.",
+            where=str(path),
+            mend="Delete it, and download or save the model again.",
+        ) from None

@@ -1,0 +1,1 @@
+"""Generation: a scheduler without tensors, and the engine that runs it."""

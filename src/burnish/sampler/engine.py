@@ -1,0 +1,135 @@
+"""The local sampler: runs the scheduler's batch on a model backend, a token at a time."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from burnish.errors import RunError
+from burnish.forest import Forest
+from burnish.model.backend import Backend
+from burnish.model.distribution import log_distribution
+from burnish.model.memory import Compute
+from burnish.sampler.prefix_cache import PrefixCache
+from burnish.sampler.protocol import Request
+from burnish.sampler.scheduler import Generation, Scheduler
+from burnish.types import Ids, Sample
+
+
+class LocalSampler:
+    """Computes on the event loop's thread, and yields to other tasks after every token."""
+
+    def __init__(self, model: Backend, compute: Compute) -> None:
+        self._model, self._compute = model, compute
+        self._waiters: dict[Generation, asyncio.Future[Sample]] = {}
+        self._engine: asyncio.Task[None] | None = None
+        self.prefilled_tokens = 0
+        self._start_afresh()
+
+    async def sample(
+        self, request: Request, on_token: Callable[[int], None] | None = None
+    ) -> Sample:
+        self._check(request)
+        generation = Generation(request, on_token)
+        self._waiters[generation] = asyncio.get_running_loop().create_future()
+        self._scheduler.waiting.append(generation)
+        if self._engine is None or self._engine.done():
+            self._engine = asyncio.create_task(self._run())
+        try:
+            return await self._waiters[generation]
+        finally:
+            generation.abandoned = True
+            del self._waiters[generation]
+
+    def reset(self) -> None:
+        if self._waiters:
+            self._prefixes = PrefixCache(self._compute.cache_tokens)
+        else:
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._scheduler = Scheduler(self._compute.max_sequences, self._compute.cache_tokens)
+        self._prefixes = PrefixCache(self._compute.cache_tokens)
+        self._decoding = self._model.decoding()
+
+    def _check(self, request: Request) -> None:
+        prompt, model = request.prompt, self._model
+        if not prompt or min(prompt) < 0 or max(prompt) >= model.vocabulary:
+            raise ValueError(
+                "A prompt needs at least one token, and all in the model's vocabulary."
+            )
+        if not 1 <= request.sampling.max_tokens <= model.max_context - len(prompt):
+            raise ValueError(
+                f"Prompt and reply must fit the context of {model.max_context} tokens."
+            )
+
+    async def _run(self) -> None:
+        try:
+            while self._scheduler.waiting or self._scheduler.running:
+                self._step()
+                await asyncio.sleep(0)
+        except Exception as error:
+            self._start_afresh()
+            for waiter in self._waiters.values():
+                if not waiter.done():
+                    waiter.set_exception(error)
+
+    @torch.inference_mode()
+    def _step(self) -> None:
+        if admitted := self._scheduler.admit():
+            self._prefill(admitted)
+        batch = self._scheduler.running
+        if not batch:
+            return
+        hidden = self._decoding.step([one.next_input for one in batch], batch[0].request.adapter)
+        tokens, logprobs = draw(self._model.head.forward(hidden), batch)
+        for generation, token, logprob in zip(batch, tokens, logprobs, strict=True):
+            generation.tokens.append(token)
+            generation.logprobs.append(logprob)
+            if generation.on_token:
+                generation.on_token(token)
+        ended, rows = self._scheduler.retire()
+        if ended:
+            self._decoding.keep(rows)
+        for generation in ended:
+            waiter = self._waiters.get(generation)
+            if waiter and not waiter.done():
+                waiter.set_result(generation.sample())
+
+    def _prefill(self, admitted: dict[Ids, list[Generation]]) -> None:
+        adapter = self._scheduler.running[0].request.adapter
+        # A prompt's last token is its row's first input, so a cached prompt needs no pass at all.
+        forest = Forest.of([prompt[:-1] for prompt in admitted])
+        slots, fresh = self._prefixes.place(forest, adapter and adapter.key)
+        budget = self._compute.token_budget
+        for start in range(0, len(fresh), budget):
+            self._decoding.prefill(forest, slots, fresh[start : start + budget], adapter)
+        self.prefilled_tokens += len(fresh)
+        for path, group in zip(forest.paths, admitted.values(), strict=True):
+            self._decoding.add([slots[node] for node in path], len(group))
+
+
+def draw(logits: Tensor, batch: Sequence[Generation]) -> tuple[list[int], list[float]]:
+    """Each row's next token and its log-probability, from that row's own random numbers."""
+    samplings = [one.request.sampling for one in batch]
+    temperatures = [sampling.temperature for sampling in samplings]
+    barred = [one.request.sampling.barred(len(one.tokens)) for one in batch]
+    logprobs = log_distribution(logits, temperatures, barred)
+    if any(temperatures):
+        cumulative = logprobs.exp().cumsum_(-1)
+        # In (0, 1], so the first token that reaches the point has a probability above zero.
+        shares = torch.tensor([[1 - one.random.random()] for one in batch], device=logits.device)
+        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:])
+        tokens.clamp_(max=logits.shape[1] - 1)
+        if greedy := [row for row, temperature in enumerate(temperatures) if not temperature]:
+            tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
+    else:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    chosen = logprobs.gather(1, tokens)[:, 0]
+    if not chosen.isfinite().all():
+        raise RunError(
+            "The model's output is not finite.",
+            mend="Lower train.learning_rate. If no step has run, the model's weights are damaged.",
+        )
+    return tokens[:, 0].tolist(), chosen.tolist()

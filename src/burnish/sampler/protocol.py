@@ -1,0 +1,27 @@
+"""The seam between whatever wants tokens and whatever makes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from burnish.types import Ids, Sample, Sampling
+
+if TYPE_CHECKING:
+    from burnish.model.lora import Adapter
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    sampling: Sampling
+    seed: int = 0
+    adapter: "Adapter | None" = None  # None is the base model
+
+
+class Sampler(Protocol):
+    async def sample(
+        self, request: Request, on_token: Callable[[int], None] | None = None
+    ) -> Sample: ...
+
+    def reset(self) -> None:
+        """Forgets cached prefixes, so that what follows does not depend on what came before."""

@@ -1,0 +1,89 @@
+"""Decides which requests are in the batch. Holds no tensors."""
+
+import random
+from collections import deque
+from collections.abc import Callable
+
+from burnish.sampler.protocol import Request
+from burnish.types import FinishReason, Ids, Sample
+
+_REFILL_SHARE = 8  # a running batch waits until an eighth of it is free: each prefill is a pass
+
+
+class Generation:
+    """A request in progress."""
+
+    def __init__(self, request: Request, on_token: Callable[[int], None] | None = None) -> None:
+        self.request = request
+        self.on_token = on_token
+        self.random = random.Random(request.seed)
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.abandoned = False
+        self.prompt_copy = object()  # the same for rows that read one copy of their prompt
+
+    @property
+    def next_input(self) -> int:
+        return (self.tokens or self.request.prompt)[-1]
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        sampling = self.request.sampling
+        if self.tokens and self.tokens[-1] in sampling.stop_ids:
+            return "stop"
+        return "length" if len(self.tokens) >= sampling.max_tokens else None
+
+    def sample(self) -> Sample:
+        adapter = self.request.adapter
+        versions = (adapter.version if adapter else 0,) * len(self.tokens)
+        reason = self.finish_reason or "length"
+        return Sample(tuple(self.tokens), tuple(self.logprobs), versions, reason)
+
+
+class Scheduler:
+    """First come, first served, within limits on rows and cached tokens, one adapter at a time."""
+
+    def __init__(self, max_sequences: int, cache_tokens: int) -> None:
+        self._max_sequences, self._cache_tokens = max_sequences, cache_tokens
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Generation] = []
+
+    def admit(self) -> dict[Ids, list[Generation]]:
+        """Moves what fits into the batch, and returns it by prompt, in the order of its rows."""
+        admitted: dict[Ids, list[Generation]] = {}
+        if (self._max_sequences - len(self.running)) * _REFILL_SHARE < self._max_sequences:
+            return admitted
+        batch = list(self.running)
+        while self.waiting:
+            generation = self.waiting[0]
+            if not generation.abandoned:
+                twins = admitted.get(generation.request.prompt)
+                generation.prompt_copy = twins[0].prompt_copy if twins else object()
+                if batch and not self._fits([*batch, generation]):
+                    break
+                admitted.setdefault(generation.request.prompt, []).append(generation)
+                batch.append(generation)
+            self.waiting.popleft()
+        self.running += [generation for group in admitted.values() for generation in group]
+        return admitted
+
+    def retire(self) -> tuple[list[Generation], list[int]]:
+        """Removes what has ended. Returns it, and for each remaining row the row that it was."""
+        stays = [not (one.finish_reason or one.abandoned) for one in self.running]
+        ended = [one for one, staying in zip(self.running, stays, strict=True) if not staying]
+        count = sum(stays)
+        # The last rows fill the gaps, so that few have to move.
+        movers = (row for row in range(count, len(stays)) if stays[row])
+        rows = [row if stays[row] else next(movers) for row in range(count)]
+        self.running = [self.running[row] for row in rows]
+        return ended, rows
+
+    def _fits(self, batch: list[Generation]) -> bool:
+        requests = [generation.request for generation in batch]
+        if len(batch) > self._max_sequences or requests[-1].adapter is not requests[0].adapter:
+            return False
+        # Prompts and replies are each padded to the longest.
+        copies = len({generation.prompt_copy for generation in batch})
+        prompts = copies * max(len(request.prompt) for request in requests)
+        replies = len(batch) * max(request.sampling.max_tokens for request in requests)
+        return prompts + replies <= self._cache_tokens

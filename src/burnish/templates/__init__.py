@@ -1,0 +1,1 @@
+"""Chat messages to exact token ids, and back."""

@@ -1,0 +1,1 @@
+"""The loop, the rollout driver and evaluation; `worker` wires a run together."""

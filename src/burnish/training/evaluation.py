@@ -1,0 +1,39 @@
+"""Scores an adapter, or the base model, on the held-out tasks."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from burnish.training.problems import Problem
+from burnish.training.rollouts import Player, play
+from burnish.training.verdict import Outcome
+from burnish.types import Environment, Example
+
+if TYPE_CHECKING:
+    from burnish.learner.learner import Learner
+
+
+async def evaluate(
+    environment: Environment,
+    problems: Sequence[Problem],
+    player: Player,
+    learner: "Learner",
+    seed: int,
+) -> list[Outcome]:
+    """Base and tuned model get the same seed, so that chance favours neither."""
+    groups = await play(environment, player, [problem.task for problem in problems], 1, seed)
+    golds = [Example(problem.gold) for problem in problems if problem.gold]
+    losses = (-fmean(logprobs) for logprobs in learner.logprobs(golds, player.adapter))
+    return [
+        Outcome(
+            task=str(problem.task.id),
+            prompt=problem.messages[-1]["content"],
+            gold=problem.gold.text if problem.gold else None,
+            reply=rollout.text,
+            truncated=rollout.truncated,
+            score=rollout.reward.score if rollout.reward else None,
+            loss=next(losses) if problem.gold else None,
+            error=rollout.error,
+        )
+        for problem, (rollout,) in zip(problems, groups, strict=True)
+    ]

@@ -1,0 +1,95 @@
+"""What the user asked for, and how that relates to any run that already has the name."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from burnish.config.schema import Config
+from burnish.config.source import ConfigSource
+from burnish.envs.loader import LoadedEnvironment, load_environment
+from burnish.errors import InputError, shorten
+from burnish.runs.folder import Record, RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    root: Path  # of relative paths
+    environment: LoadedEnvironment
+    run: RunFolder
+
+    @classmethod
+    def read(cls, source: ConfigSource, name: str | None) -> "Job":
+        config = source.load()
+        if name is None:
+            name = source.path.stem if source.path else Path(config.environment.id).resolve().stem
+        run = RunFolder.named(name)
+        return cls(config, source.folder, load_environment(config.environment, source.folder), run)
+
+    @cached_property
+    def identity(self) -> Record:
+        """What must be the same for a run to be this job."""
+        requested = json.loads(self.config.model_dump_json(exclude_unset=True))
+        tasks = hashlib.sha256()
+        for split in (self.environment.train, self.environment.dev):
+            for task in (*split, None):
+                tasks.update(_canonical(task and vars(task)))
+        digests = {
+            "config": hashlib.sha256(_canonical(requested)).hexdigest(),
+            "environment": self.environment.code_digest,
+            "tasks": tasks.hexdigest(),
+        }
+        return {"requested": requested, "digests": digests}
+
+    @cached_property
+    def earlier(self) -> Record | None:
+        """The manifest of the run that this job continues, if it continues one."""
+        if not self.run.exists() or self.run.ended_empty():
+            return None
+        manifest = self.run.manifest()
+        if changes := list(self._changes(manifest)):
+            raise InputError(
+                f"The run {self.run.path.name!r} exists, and this is not the same job:\n    "
+                + "\n    ".join(changes[:10]),
+                where=str(self.run.path),
+                mend="Give the new run its own name, with --name.",
+            )
+        return manifest
+
+    @property
+    def config_to_run(self) -> Config:
+        """A resumed run repeats the choices that were made for it, whatever they would be now."""
+        return Config.model_validate(self.earlier["config"]) if self.earlier else self.config
+
+    def _changes(self, manifest: Record) -> Iterator[str]:
+        requested = (manifest["requested"], self.identity["requested"])
+        before, now = (dict(_flat(Config.model_validate(one).model_dump())) for one in requested)
+        for key in sorted(before | now):
+            if before.get(key) != now.get(key):
+                old, new = (shorten(side.get(key), 40) for side in (before, now))
+                yield f"{key} was {old}, and is now {new}"
+        for digest, subject in (("environment", "the environment's code"), ("tasks", "the data")):
+            if manifest["digests"][digest] != self.identity["digests"][digest]:
+                yield f"{subject} has changed"
+
+
+def _canonical(value: Any) -> bytes:
+    """Objects that JSON cannot hold count by type alone: their text may hold an address."""
+    try:
+        return json.dumps(
+            value, sort_keys=True, default=lambda other: type(other).__name__
+        ).encode()
+    except TypeError:  # keys that JSON cannot hold or sort
+        return _canonical({key: item for key, item in value.items() if key in ("id", "input")})
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

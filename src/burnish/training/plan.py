@@ -1,0 +1,146 @@
+"""Everything that can be decided and checked before a weight is loaded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from burnish.config.schema import Config
+from burnish.envs.dataset import input_hash
+from burnish.errors import InputError
+from burnish.model.architecture import Architecture
+from burnish.model.memory import Compute, plan_compute
+from burnish.model.source import ModelSource
+from burnish.templates.chat import ChatTemplate
+from burnish.training.job import Job
+from burnish.training.problems import Split, choose, prepare
+from burnish.training.schedule import Schedule, default_learning_rate
+from burnish.types import Sampling
+
+FEW_STEPS, FEW_HELD_OUT = 20, 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    config: Config  # with what was "auto" or left out filled in
+    source: ModelSource
+    shape: Architecture
+    template: ChatTemplate
+    context: int
+    train: Split
+    dev: Split
+    schedule: Schedule
+    compute: Compute
+
+    @property
+    def train_sampling(self) -> Sampling:
+        train, stop_ids = self.config.train, self.template.stop_ids
+        limits = (train.max_completion_tokens, train.min_completion_tokens)
+        return Sampling(train.temperature, *limits, stop_ids)
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        limit = self.config.train.max_completion_tokens
+        return Sampling(self.config.eval.temperature, limit, 0, self.template.stop_ids)
+
+    @property
+    def system(self) -> str | None:
+        """The system message, if all training prompts have the same one."""
+        firsts = {(p.messages[0]["role"], p.messages[0]["content"]) for p in self.train.problems}
+        role, content = firsts.pop()
+        return content if role == "system" and not firsts else None
+
+    def warnings(self) -> Iterator[str]:
+        train, dev = self.train.problems, self.dev.problems
+        limit = self.config.train.max_completion_tokens
+        if (self.job.config.train.max_context_tokens or 0) > self.context:
+            yield f"max_context_tokens was lowered to the model's limit, {self.context:,}."
+        for name, split in (("training", self.train), ("held-out", self.dev)):
+            if split.too_long:
+                first = self.job.environment.dataset.place(split.too_long[0][0])
+                yield (
+                    f"Dropped {len(split.too_long):,} {name} row(s) too long for the context of "
+                    f"{self.context:,} tokens. The first is {first}."
+                )
+        sampled = dev if self.config.algorithm == "sft" else train + dev
+        if cramped := sum(p.prompt_tokens + limit > self.context for p in sampled):
+            yield f"{cramped:,} prompt(s) leave less room than max_completion_tokens = {limit}."
+        if cut := sum(len(p.gold.turns[-1].sample.tokens) > limit for p in dev if p.gold):
+            yield f"{cut:,} held-out answer(s) are longer than max_completion_tokens = {limit}."
+        trained = {input_hash(problem.task, "overlap") for problem in train}
+        if seen := sum(input_hash(problem.task, "overlap") in trained for problem in dev):
+            yield f"{seen:,} held-out input(s) are also trained on, which flatters the result."
+        if self.config.eval.max_examples and not dev:
+            yield "There are no held-out tasks, so the result cannot be judged. Add a dev split."
+        elif 0 < len(dev) < FEW_HELD_OUT:
+            yield f"With {len(dev)} held-out task(s), only a large change can be told from chance."
+        if self.schedule.steps < FEW_STEPS and not self.config.train.max_steps:
+            yield f"{self.schedule.steps} step(s) may be too few to learn from. Raise train.epochs."
+
+
+async def make_plan(job: Job) -> Plan:
+    config, loaded = job.config_to_run, job.environment
+    source = ModelSource.find(config.model, config.revision, job.root)
+    shape = Architecture.read(source)
+    template = ChatTemplate.load(source.folder, source.stop_ids())
+    if max(template.vocabulary - 1, *template.stop_ids) >= shape.vocabulary:
+        raise InputError(
+            f"The tokenizer or the end tokens use ids beyond the model's {shape.vocabulary:,}.",
+            key="model",
+            mend="Use the tokenizer and generation_config.json that belong to the model.",
+        )
+    context = min(config.train.max_context_tokens or shape.max_context, shape.max_context)
+    sft = config.algorithm == "sft"
+    tasks = choose(loaded.train, config.train.max_examples)
+    train = await prepare(loaded, tasks, template, context, with_gold=sft, gold_must_fit=sft)
+    _check_trainable(job, train, context, shape.max_context)
+    tasks = choose(loaded.dev, config.eval.max_examples)
+    dev = await prepare(loaded, tasks, template, context, with_gold=True, gold_must_fit=sft)
+
+    longest = min(context, _longest(config, train, dev))
+    compute = plan_compute(shape, config.compute, longest, config.train.lora_rank)
+    rate = config.train.learning_rate or default_learning_rate(config.algorithm, shape.width)
+    schedule = Schedule.of(config, len(train.problems), rate)
+    resolved = config.updated(
+        model=source.id,
+        revision=source.commit,
+        train=config.train.updated(
+            learning_rate=rate, lora_alpha=config.train.alpha, max_context_tokens=context
+        ),
+        compute=config.compute.updated(
+            **vars(compute.placement),
+            backend="tuned",
+            token_budget=compute.token_budget,
+            activation_checkpointing=compute.activation_checkpointing,
+        ),
+    )
+    return Plan(job, resolved, source, shape, template, context, train, dev, schedule, compute)
+
+
+def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> None:
+    place = job.environment.dataset.place
+    if not train.problems:
+        task, needed = min(train.too_long, key=lambda entry: entry[1])
+        raisable = needed <= model_limit
+        raise InputError(
+            f"No training row fits the context of {context:,} tokens: all {len(train.too_long):,} "
+            f"were dropped, and the shortest needs {needed:,}.",
+            where=place(task),
+            mend=f"Raise train.max_context_tokens; the model allows {model_limit:,}."
+            if raisable
+            else "Shorten the rows, or choose a model with a longer context.",
+        )
+    for problem in train.problems if job.config.algorithm == "sft" else ():
+        if problem.gold is None:
+            raise InputError(
+                "sft learns from gold answers, and this task has none.",
+                where=place(problem.task),
+                mend='Give it an output, or use algorithm = "grpo" to learn from the reward.',
+            )
+
+
+def _longest(config: Config, train: Split, dev: Split) -> int:
+    """The most tokens that one episode is known to need."""
+    problems = train.problems + dev.problems
+    sampled = dev.problems if config.algorithm == "sft" else problems
+    golds = [len(turn.ids) for p in problems if p.gold for turn in p.gold.turns]
+    return max(golds + [p.prompt_tokens + config.train.max_completion_tokens for p in sampled])

@@ -1,0 +1,86 @@
+"""What a run would do, as `--dry-run` reports it."""
+
+from statistics import median_low
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from burnish.types import Sample, Turn
+
+if TYPE_CHECKING:
+    from burnish.training.plan import Plan
+
+
+class Lengths(BaseModel):
+    min: int
+    median: int
+    p95: int
+    max: int
+
+    @classmethod
+    def of(cls, lengths: list[int]) -> "Lengths | None":
+        if not lengths:
+            return None
+        lengths = sorted(lengths)
+        p95 = lengths[len(lengths) * 95 // 100]
+        return cls(min=lengths[0], median=median_low(lengths), p95=p95, max=lengths[-1])
+
+
+class Span(BaseModel):
+    text: str
+    trained: bool
+
+
+class Preview(BaseModel):
+    """The plan of a run. Lengths are in tokens."""
+
+    name: str
+    config: dict[str, Any]
+    family: str
+    parameters: int
+    steps: int
+    train_tasks: int
+    dev_tasks: int
+    dropped: dict[str, int]
+    prompt_tokens: Lengths | None
+    answer_tokens: Lengths | None
+    memory_bytes: int
+    example: list[list[Span]]  # one sequence, or more where the template rewrites earlier turns
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, plan: "Plan") -> "Preview":
+        problems = plan.train.problems
+        return cls(
+            name=plan.job.run.path.name,
+            config=plan.config.model_dump(mode="json"),
+            family=plan.shape.family,
+            parameters=plan.shape.parameters,
+            steps=plan.schedule.steps,
+            train_tasks=len(problems),
+            dev_tasks=len(plan.dev.problems),
+            dropped={"train": len(plan.train.too_long), "dev": len(plan.dev.too_long)},
+            prompt_tokens=Lengths.of([problem.prompt_tokens for problem in problems]),
+            answer_tokens=Lengths.of([p.gold.reply_tokens for p in problems if p.gold]),
+            memory_bytes=plan.compute.estimated_bytes,
+            example=_example(plan),
+            warnings=list(plan.warnings()),
+        )
+
+
+def _example(plan: "Plan") -> list[list[Span]]:
+    problem, template = plan.train.problems[0], plan.template
+    unsampled = Turn(template.prompt(problem.messages).ids, Sample(()))
+    sequences: list[list[Span]] = []
+    shown: tuple[int, ...] = ()
+    for turn in problem.gold.turns if problem.gold else [unsampled]:
+        if not sequences or turn.prompt[: len(shown)] != shown:
+            sequences.append([])
+            shown = ()
+        reply = template.decode(turn.sample.tokens) or "the model's reply"
+        sequences[-1] += [
+            Span(text=template.decode(turn.prompt[len(shown) :]), trained=False),
+            Span(text=reply, trained=True),
+        ]
+        shown = turn.ids
+    return sequences

@@ -1,0 +1,68 @@
+"""What a step leaves in the run folder: its line of metrics, and its rollouts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from burnish.runs.folder import Record
+from burnish.types import Example, Group
+
+if TYPE_CHECKING:
+    from burnish.learner.learner import Gradient
+
+NO_SIGNAL, NOT_FINITE = "no signal", "not finite"
+
+
+def update_metrics(gradient: "Gradient | None") -> Record:
+    return {
+        "loss": _finite(gradient.loss) if gradient else None,
+        "grad_norm": _finite(gradient.norm) if gradient else None,
+        "trained_tokens": gradient.trained_tokens if gradient else 0,
+        "forest_tokens": gradient.forest_tokens if gradient else 0,
+        "skipped": NO_SIGNAL if gradient is None else None if gradient.finite else NOT_FINITE,
+    }
+
+
+def rollout_metrics(groups: Sequence[Group], gradient: "Gradient | None") -> Record:
+    rollouts = [rollout for group in groups for rollout in group]
+    rewards = [rollout.reward for rollout in rollouts if rollout.reward]
+    named = defaultdict(list)
+    for reward in rewards:
+        for name, value in reward.metrics.items():
+            named[name].append(value)
+    scores = [{rollout.reward.score for rollout in group if rollout.reward} for group in groups]
+    return {
+        "reward": fmean(reward.score for reward in rewards) if rewards else None,
+        "logprob_mismatch": _finite(gradient.logprob_mismatch) if gradient else None,
+        "episodes": len(rollouts),
+        "unscored": len(rollouts) - len(rewards),
+        "truncated": sum(rollout.truncated for rollout in rollouts),
+        "flat_groups": sum(len(distinct) < 2 for distinct in scores),
+        "reply_tokens": fmean(rollout.reply_tokens for rollout in rollouts),
+        "metrics": {name: fmean(values) for name, values in named.items()},
+    }
+
+
+def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Iterator[Record]:
+    advantages = {id(example.rollout): example.advantage for example in examples}
+    for number, group in enumerate(groups):
+        for rollout in group:
+            yield {
+                "group": number,
+                "task": rollout.task.id,
+                "input": rollout.task.input,
+                "reward": rollout.reward and rollout.reward.score,
+                "metrics": rollout.reward.metrics if rollout.reward else {},
+                "advantage": advantages.get(id(rollout)),
+                "error": rollout.error,
+                "turns": [
+                    {"text": turn.text, "prompt": turn.prompt, **vars(turn.sample)}
+                    for turn in rollout.turns
+                ],
+            }
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,143 @@
+"""The plain values that pass between environments, the sampler, algorithms and the learner."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Message = dict[str, Any]
+Ids = tuple[int, ...]
+FinishReason = Literal["stop", "length"]
+
+OPEN_THINKING, CLOSE_THINKING = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Task:
+    """One problem. `input` is text or OpenAI-style messages; `output` is the gold answer."""
+
+    id: str
+    input: str | list[Message]
+    output: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reward:
+    """An episode's score, with named numbers that are logged beside it."""
+
+    score: float
+    metrics: dict[str, float] = field(default_factory=dict)
+    per_turn: Sequence[float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """What a policy answered. `text` is the answer alone; `message` has the reasoning too."""
+
+    text: str
+    thinking: str | None
+    finish_reason: FinishReason
+    message: Message
+
+
+class Policy(Protocol):
+    """The model, as an environment sees it."""
+
+    async def __call__(
+        self, messages: Sequence[Message], tools: Sequence[Callable[..., Any]] | None = None
+    ) -> Reply: ...
+
+
+class Environment(Protocol):
+    """Tasks, and how to play one. An episode that raises or returns None or NaN is unscored."""
+
+    def tasks(self, split: str) -> Sequence[Task]: ...
+
+    async def run(self, task: Task, policy: Policy) -> float | Reward | None: ...
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. The learner reads it too, to score them under the same distribution."""
+
+    temperature: float = 1.0  # 0 is greedy, and reports log-probabilities at temperature 1
+    max_tokens: int = 256
+    min_tokens: int = 0
+    stop_ids: Ids = ()
+
+    def barred(self, index: int) -> Ids:
+        """The tokens that may not be the reply's token number `index`, counted from 0."""
+        return self.stop_ids if index < self.min_tokens else ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A reply as ids, stop token included. A gold reply has no logprobs and no versions."""
+
+    tokens: Ids
+    logprobs: tuple[float, ...] = ()
+    versions: tuple[int, ...] = ()
+    finish_reason: FinishReason = "stop"
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One call of the policy: the exact context, and what followed it."""
+
+    prompt: Ids
+    sample: Sample
+    text: str = ""
+    sampling: Sampling = field(default_factory=Sampling)
+
+    @property
+    def ids(self) -> Ids:
+        return self.prompt + self.sample.tokens
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One episode. Without a reward it is gold or, if `error` says why, unscored."""
+
+    task: Task
+    turns: tuple[Turn, ...]
+    reward: Reward | None = None
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.turns[-1].text if self.turns else ""
+
+    @property
+    def reply_tokens(self) -> int:
+        return sum(len(turn.sample.tokens) for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return any(turn.sample.finish_reason == "length" for turn in self.turns)
+
+
+Group = Sequence[Rollout]  # the rollouts of one task
+
+
+@dataclass(frozen=True)
+class Example:
+    """A rollout chosen for training: every token of its replies is a target with this advantage."""
+
+    rollout: Rollout
+    advantage: float = 1.0
+
+
+def as_text(value: Any) -> str:
+    """A gold answer as the model should write it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def split_thinking(text: str) -> tuple[str | None, str]:
+    """(reasoning, answer). Reasoning that never closes leaves no answer."""
+    reasoning, closed, answer = text.rpartition(CLOSE_THINKING)
+    if not closed:
+        if not text.lstrip().startswith(OPEN_THINKING):
+            return None, text
+        reasoning, answer = text, ""
+    return reasoning.strip().removeprefix(OPEN_THINKING).strip(), answer.lstrip()
