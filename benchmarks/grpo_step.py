@@ -2,10 +2,12 @@
 
     python benchmarks/grpo_step.py
 
-Each measurement has a process to itself, so that its peak memory is its own.
+Each side has a process to itself, so that its peak memory is its own. They take their steps in
+turn, one at a time, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
+import io
 import json
 import os
 import random
@@ -16,12 +18,14 @@ import sys
 import tempfile
 import time
 import zlib
-from itertools import pairwise
+from contextlib import redirect_stdout
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, RANK, LEARNING_RATE = 4, 8, 16, 1e-5
 WORKLOADS = {"256/32": (256, 32), "64/128": (64, 128)}
+REPORT = "step-took"
+OUT_OF_THE_RACE = 1.5  # a TRL setting this much slower than another, at its first step, is dropped
 NOUNS = ["river", "garden", "letter", "winter", "market", "engine", "island", "doctor", "bridge"]
 # Without these, glibc returns freed tensors to the system and TRL spends half its step on faults.
 RAISED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**31 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
@@ -60,11 +64,35 @@ def reward(task: object, reply: str) -> float:
     return zlib.crc32(reply.encode()) / 2**32
 
 
-def burnish_steps(prompt: int, reply: int, steps: int, folder: Path) -> list[float]:
+def end_turn(seconds: float) -> None:
+    """Reports a step, and waits until the other sides have taken theirs."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    gigabytes = peak / 1e9 if sys.platform == "darwin" else peak * 1024 / 1e9
+    print(REPORT, seconds, gigabytes, file=sys.__stdout__, flush=True)
+    if not sys.stdin.readline():
+        sys.exit()
+
+
+def burnish_steps(prompt: int, reply: int, steps: int, folder: Path) -> None:
     import burnish
+
+    class Clock(io.StringIO):
+        """Times from one progress line to the next, which is the whole of a step."""
+
+        start = time.perf_counter()
+
+        def write(self, text: str) -> int:
+            if text.startswith("step "):
+                seconds = time.perf_counter() - self.start
+                metrics = (folder / "runs/step/metrics.jsonl").read_text().splitlines()
+                assert json.loads(metrics[-1])["trained_tokens"] == PROMPTS * GROUP * reply
+                end_turn(seconds)
+                self.start = time.perf_counter()
+            return len(text)
 
     rows = [json.dumps({"input": chat}) for chat in make_prompts(PROMPTS * steps, prompt)]
     (folder / "train.jsonl").write_text("\n".join(rows))
+    (folder / "dev.jsonl").write_text(rows[0])  # or some training rows would be held out
     (folder / "environment.py").write_text("from grpo_step import reward\n")
     os.environ["BURNISH_RUNS"] = str(folder / "runs")
     train = {
@@ -77,26 +105,23 @@ def burnish_steps(prompt: int, reply: int, steps: int, folder: Path) -> list[flo
         "max_completion_tokens": reply,
     }
     config = {"model": MODEL, "algorithm": "grpo", "environment": {"id": str(folder)}}
-    burnish.train(config | {"train": train, "eval": {"max_examples": 0}}, name="step", quiet=True)
-    metrics = (folder / "runs/step/metrics.jsonl").read_text().splitlines()
-    lines = [json.loads(line) for line in metrics]
-    assert all(line["trained_tokens"] == PROMPTS * GROUP * reply for line in lines)
-    return [line["seconds"] for line in lines]
+    with redirect_stdout(Clock()):
+        burnish.train(config | {"train": train, "eval": {"max_examples": 0}}, name="step")
 
 
-def trl_steps(prompt: int, reply: int, steps: int, folder: Path, setting: str) -> list[float]:
+def trl_steps(prompt: int, reply: int, steps: int, folder: Path, setting: str) -> None:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    times: list[float] = []
-
     class Clock(TrainerCallback):
         def on_train_begin(self, *args: object, **kwargs: object) -> None:
-            times.append(time.perf_counter())
+            self.start = time.perf_counter()
 
-        on_step_end = on_train_begin
+        def on_step_end(self, *args: object, **kwargs: object) -> None:
+            end_turn(time.perf_counter() - self.start)
+            self.start = time.perf_counter()
 
     def rewards(completions: list, completion_ids: list, **columns: object) -> list[float]:
         assert all(len(ids) == reply for ids in completion_ids)
@@ -129,28 +154,55 @@ def trl_steps(prompt: int, reply: int, steps: int, folder: Path, setting: str) -
         peft_config=LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"),
         callbacks=[Clock()],
     ).train()
-    return [end - start for start, end in pairwise(times)]
 
 
-def measure_here(side: str, workload: str, steps: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        job = (*WORKLOADS[workload], steps + 1, Path(folder))
-        seconds = burnish_steps(*job) if side == "burnish" else trl_steps(*job, side)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    gigabytes = peak / 1e9 if sys.platform == "darwin" else peak * 1024 / 1e9
-    print(json.dumps([statistics.median(seconds[1:]), gigabytes]))
+class Side:
+    """A process that takes a step each time it is told to. Its first is a warm-up."""
+
+    def __init__(self, name: str, workload: str, steps: int) -> None:
+        self.label = "Burnish" if name == "burnish" else f"TRL {name}"
+        self.seconds: list[float] = []
+        self.process = subprocess.Popen(
+            [sys.executable, __file__, f"--side={name}", f"--steps={steps}", workload],
+            env=os.environ | ({} if name == "burnish" else RAISED_MALLOC),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.warm_up = self._wait()
+
+    def step(self) -> None:
+        print(file=self.process.stdin, flush=True)
+        self.seconds.append(self._wait())
+
+    def _wait(self) -> float:
+        for line in self.process.stdout:
+            if line.startswith(REPORT):
+                seconds, self.gigabytes = map(float, line.split()[1:])
+                return seconds
+        sys.exit(f"{self.label} failed.")
 
 
-def measure(side: str, workload: str, steps: int) -> tuple[float, float]:
-    command = [sys.executable, __file__, f"--side={side}", f"--steps={steps}", workload]
-    environment = os.environ | ({} if side == "burnish" else RAISED_MALLOC)
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.stderr)
-    seconds, gigabytes = json.loads(done.stdout.splitlines()[-1])
-    label = "Burnish" if side == "burnish" else f"TRL {side}"
-    print(f"{workload:8}{label:24}{seconds:7.2f} s{gigabytes:7.2f} GB", flush=True)
-    return seconds, gigabytes
+def compare(workload: str, steps: int, trl_settings: list[str]) -> None:
+    ours = Side("burnish", workload, steps)
+    theirs = [Side(setting, workload, steps) for setting in trl_settings]
+    limit = OUT_OF_THE_RACE * min(side.warm_up for side in theirs)
+    for side in [side for side in theirs if side.warm_up > limit]:
+        print(f"{workload:8}{side.label:24}{side.warm_up:6.1f} s at its first step: dropped")
+        side.process.communicate()
+        theirs.remove(side)
+    for _ in range(steps):
+        for side in (ours, *theirs):
+            side.step()
+    for side in (ours, *theirs):
+        side.process.communicate()
+        each = " ".join(f"{seconds:.1f}" for seconds in side.seconds)
+        middle = statistics.median(side.seconds)
+        print(f"{workload:8}{side.label:24}{middle:6.1f} s {side.gigabytes:5.2f} GB   ({each})")
+    best = min(statistics.median(side.seconds) for side in theirs)
+    speed = best / statistics.median(ours.seconds)
+    memory = ours.gigabytes / min(side.gigabytes for side in theirs)
+    print(f"{workload:8}{speed:.1f}x as fast as TRL's best, in {memory:.0%} of its memory\n")
 
 
 def main() -> None:
@@ -158,16 +210,18 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help="prompt/reply tokens")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
-    parser.add_argument("--side", help="measure one side only: burnish, or a TRL setting")
+    parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
     for workload in args.workloads:
-        if args.side:
-            measure_here(args.side, workload, args.steps)
+        if not args.side:
+            compare(workload, args.steps, args.trl)
             continue
-        seconds, gigabytes = measure("burnish", workload, args.steps)
-        trl = [measure(setting, workload, args.steps) for setting in args.trl]
-        speed, memory = min(s for s, _ in trl) / seconds, gigabytes / min(g for _, g in trl)
-        print(f"{workload:8}{speed:.1f}x as fast as TRL's best, in {memory:.0%} of its memory\n")
+        with tempfile.TemporaryDirectory() as folder:
+            job = (*WORKLOADS[workload], args.steps + 1, Path(folder))
+            if args.side == "burnish":
+                burnish_steps(*job)
+            else:
+                trl_steps(*job, args.side)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Reads a config from a TOML file or a mapping, and knows where each key was written."""
 
-import copy
 import os
 import re
 import tomllib
@@ -51,7 +50,7 @@ class ConfigSource:
         return self.path.parent if self.path else Path()
 
     def load(self) -> Config:
-        settings = copy.deepcopy(dict(self.settings))
+        settings = _plain(self.settings)
         for key, value in self.overrides.items():
             *sections, name = key.split(".")
             table = settings
@@ -61,7 +60,7 @@ class ConfigSource:
                     raise InputError(
                         f"{section!r} is a value, not a section.", key=key, mend="Check the key."
                     )
-            table[name] = value
+            table[name] = _plain(value)
         return validate(settings)
 
     @contextmanager
@@ -92,6 +91,13 @@ class ConfigSource:
                 yield section, number
             elif assignment := _ASSIGNMENT.match(line):
                 yield section + _dotted(assignment[1]), number
+
+
+def _plain(value: Any) -> Any:
+    """A copy that holds what TOML would: dicts for tables, and text for paths."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _dotted(key: str) -> str:

@@ -53,4 +53,5 @@ def missing_file(path: Path, kind: str, key: str = "") -> InputError:
     mend = hint if hint.startswith("Did") else "Check the path."
     if key:
         mend += " Relative paths start at the config file's folder."
-    return InputError(f"There is no {kind} at {path}.", key=key, mend=mend)
+    where = "" if key else str(path.absolute().parent)
+    return InputError(f"There is no {kind} at {path}.", where=where, key=key, mend=mend)

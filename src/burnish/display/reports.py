@@ -124,6 +124,8 @@ def _figures(verdict: Verdict) -> Iterator[Line]:
             yield [(text, "bold" if measure == verdict.judged_by else "")]
     if verdict.judged_by == "loss":
         yield [("Loss leads because exact match says little about open-ended answers.", "dim")]
+    elif verdict.verdict == "better" and (verdict.loss_difference or 0) > 0:
+        yield [("Loss is on the gold answers' wording, which right replies need not use.", "dim")]
     if base.truncated or tuned.truncated:
         counts = f"{base.truncated} before, {tuned.truncated} after"
         yield [(f"Replies cut off at max_completion_tokens: {counts}.", "dim")]

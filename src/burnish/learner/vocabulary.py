@@ -10,7 +10,7 @@ from burnish.model.distribution import log_distribution
 from burnish.model.kernels import Kernel
 from burnish.types import Ids
 
-CHUNK_LOGITS = 2**23
+CHUNK_LOGITS = 2**22
 
 
 class Prediction(NamedTuple):
@@ -24,7 +24,7 @@ def token_logprobs(
     hidden: Tensor, head: Kernel, vocabulary: int, predictions: Sequence[Prediction]
 ) -> Tensor:
     """The log-probability of each prediction's token, given its row of `hidden`."""
-    result: Tensor = _TokenLogprobs.apply(hidden, head, vocabulary, predictions)  # type: ignore[no-untyped-call]
+    result: Tensor = _TokenLogprobs.apply(hidden, head, vocabulary, predictions)
     return result
 
 

@@ -19,8 +19,8 @@ class Decoding(Protocol):
     ) -> None:
         """Computes the `fresh` nodes into their slots. The other nodes are in theirs already."""
 
-    def add(self, prefix: Sequence[int], rows: int) -> None:
-        """Appends rows that continue the tokens in these slots. The slots may be reused at once."""
+    def add(self, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int) -> None:
+        """For each (slots, count), appends rows that continue those slots, which are then free."""
 
     def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
         """Feeds each row a token, and returns each row's final hidden state."""

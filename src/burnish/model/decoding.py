@@ -18,7 +18,6 @@ class TunedDecoding:
         shape = decoder.shape
         self._pool = torch.zeros(  # [layer, keys or values, slot, head, width]
             (shape.layers, 2, 0, shape.kv_heads, shape.head_width),
-            dtype=decoder.dtype,
             device=decoder.device,
         )
         self._batch = ReplyBatch(shape, decoder.device)
@@ -31,22 +30,25 @@ class TunedDecoding:
         decoder = self._decoder
         windows = decoder.shape.windows
         self._pool = grown(self._pool, {2: max(slots) + 1})
-        attention = {w: ForestAttention(forest, fresh, w, decoder.device) for w in set(windows)}
+        attention = {
+            window: ForestAttention(forest, fresh, window, decoder.device, decoder.dtype, slots)
+            for window in set(windows)
+        }
         columns = torch.tensor([forest.tokens, forest.positions, slots], device=decoder.device)
         tokens, positions, fresh_slots = columns[:, list(fresh)]
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             pool = self._pool[layer]
-            pool[:, fresh_slots] = torch.stack([keys, values]).to(pool.dtype)
+            pool[:, fresh_slots] = torch.stack([keys, values])
             if not len(queries):
                 return queries
-            return attention[windows[layer]](queries.to(pool.dtype), pool[0], pool[1], columns[2])
+            return attention[windows[layer]](queries, pool[0], pool[1])
 
         # No logits are needed, so the last layer stops at its keys and values.
         decoder.forward(tokens, positions, self._lora(adapter), attend, wanted=tokens[:0])
 
-    def add(self, prefix: Sequence[int], rows: int) -> None:
-        self._batch.add(self._pool[:, :, list(prefix)], rows)
+    def add(self, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int) -> None:
+        self._batch.add(self._pool, groups, max_tokens)
 
     def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
         positions, attend = self._batch.advance()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError
 from burnish.model.architecture import Architecture
+from burnish.model.attention import MAX_KEPT_KEYS
 from burnish.model.hardware import Placement, free_memory, rank_placements
 from burnish.model.kernels import KERNELS
 
@@ -13,7 +14,7 @@ _MIN_TOKEN_BUDGET = 256
 _WORKSPACE_BYTES = 300_000_000  # a chunk of logits, and the libraries' scratch space
 _MAX_CACHE_TOKENS = {"cpu": 16_384, "accelerator": 262_144}
 # Larger micro-batches make a CPU no faster.
-_TOKEN_BUDGET = {"cpu": 1280, "accelerator": 16_384}
+_TOKEN_BUDGET = {"cpu": 768, "accelerator": 16_384}
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def plan_compute(
     needs = []
     for placement in placements:
         held = _held_bytes(shape, placement, rank)
-        per_cached_token = _cache_bytes_per_token(shape, placement)
+        per_cached_token = _cache_bytes_per_token(shape)
         for budget, checkpointing in _learner_settings(wanted, _TOKEN_BUDGET[kind]):
             tokens = max(budget, longest) if rank else budget
             activations = tokens * _activation_bytes(shape, placement, checkpointing or not rank)
@@ -82,15 +83,15 @@ def _held_bytes(shape: Architecture, placement: Placement, rank: int | None) -> 
 
 
 def _activation_bytes(shape: Architecture, placement: Placement, checkpointing: bool) -> int:
-    attention = (3 * shape.heads + 8 * shape.kv_heads) * shape.head_width
-    narrow = 2 * shape.width + attention + 4 * shape.mlp_width
-    layer = narrow * placement.torch_dtype.itemsize + (2 * shape.width + attention // 2) * 4
+    """For each token: what the backward pass keeps, and half as much again for fragmentation."""
+    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_width + shape.heads * MAX_KEPT_KEYS
+    numbers = 4 * shape.width + attention + 3 * shape.mlp_width
+    layer = numbers * placement.torch_dtype.itemsize * 3 // 2
     if checkpointing:
         return shape.layers * shape.width * 4 + 2 * layer
     return (shape.layers + 1) * layer
 
 
-def _cache_bytes_per_token(shape: Architecture, placement: Placement) -> int:
-    """Once in the prefix pool, and in float32 in the batch, which is copied as it grows."""
-    numbers = 2 * shape.layers * shape.kv_heads * shape.head_width
-    return numbers * (placement.torch_dtype.itemsize + 2 * 4)
+def _cache_bytes_per_token(shape: Architecture) -> int:
+    """In float32: once in the prefix pool, and twice in the batch, which is copied as it grows."""
+    return 2 * shape.layers * shape.kv_heads * shape.head_width * 4 * 3

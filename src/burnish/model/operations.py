@@ -22,7 +22,7 @@ def project(x: Tensor, kernel: Kernel, lora: LowRank | None) -> Tensor:
         return kernel.forward(x)
     if not torch.is_grad_enabled():
         return kernel.forward(x, functional.linear(x, lora.a) @ lora.b)
-    result: Tensor = _Project.apply(x, kernel, *lora)  # type: ignore[no-untyped-call]
+    result: Tensor = _Project.apply(x, kernel, *lora)
     return result
 
 
@@ -46,7 +46,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> T
     """Normalises float32 `x` along its last dimension, and rounds to `dtype` at the end."""
     if not x.requires_grad:
         return (x * _inverse_rms(x, epsilon)).mul_(weight).to(dtype)
-    result: Tensor = _RmsNorm.apply(x, weight, epsilon, dtype)  # type: ignore[no-untyped-call]
+    result: Tensor = _RmsNorm.apply(x, weight, epsilon, dtype)
     return result
 
 
@@ -59,34 +59,80 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
         inverse = _inverse_rms(x, epsilon)
         unit = x * inverse
-        ctx.save_for_backward(unit, inverse, weight)
+        ctx.save_for_backward(unit.to(dtype), inverse, weight)
         return (unit * weight).to(dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         unit, inverse, weight = ctx.saved_tensors
-        grad = grad.float() * weight
+        unit, grad = unit.float(), grad.float() * weight
         along = (grad * unit).mean(-1, keepdim=True)
         return grad.addcmul_(unit, along, value=-1).mul_(inverse), None, None, None
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
+    if not gate_up.requires_grad:
+        return _gated(gate_up)
+    result: Tensor = _SwiGlu.apply(gate_up)
+    return result
+
+
+def _gated(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+    return functional.silu(gate).mul_(up)
+
+
+class _SwiGlu(torch.autograd.Function):
+    """Keeps only its input."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        return _gated(gate_up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (gate_up,) = ctx.saved_tensors
+        result = torch.empty_like(gate_up)
+        (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=-1), result.chunk(2, dim=-1)
+        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
+        torch.mul(functional.silu(gate), grad, out=grad_up)
+        return result
 
 
 class Rotation(NamedTuple):
     """Rotary position embedding, in float32 whatever the model's dtype."""
 
-    cos: Tensor
-    signed_sin: Tensor
+    cos: Tensor  # for both halves of a head
+    sin: Tensor  # for one
 
     @classmethod
     def at(cls, positions: Tensor, frequencies: Tensor, scale: float) -> "Rotation":
         angles = positions[:, None, None].float() * frequencies
         cos, sin = angles.cos() * scale, angles.sin() * scale
-        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+        return cls(torch.cat([cos, cos], -1), sin)
 
     def apply(self, heads: Tensor) -> Tensor:
-        swapped = heads.roll(heads.shape[-1] // 2, dims=-1)
-        return torch.addcmul(heads * self.cos, swapped, self.signed_sin)
+        if not heads.requires_grad:
+            return _rotated(heads, self, 1)
+        result: Tensor = _Rotate.apply(heads, self)
+        return result
+
+
+def _rotated(heads: Tensor, rotation: Rotation, direction: int) -> Tensor:
+    result = heads * rotation.cos
+    (first, second), (new_first, new_second) = heads.chunk(2, dim=-1), result.chunk(2, dim=-1)
+    new_first.addcmul_(second, rotation.sin, value=-direction)
+    new_second.addcmul_(first, rotation.sin, value=direction)
+    return result
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, rotation: Rotation) -> Tensor:
+        ctx.rotation = rotation
+        return _rotated(heads, rotation, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _rotated(grad, ctx.rotation, -1), None

@@ -10,6 +10,8 @@ from torch import Tensor
 from burnish.model.architecture import Architecture
 from burnish.model.decoder import Attend
 
+_RESERVED_TOKENS = 128
+
 
 @dataclass(eq=False)
 class _Prompt:
@@ -34,13 +36,21 @@ class ReplyBatch:
         self._prompt_cache = torch.zeros(empty, device=device)
         self._row_cache = torch.zeros(empty, device=device)
 
-    def add(self, prefix: Tensor, rows: int) -> None:
-        """`prefix` is [layer, keys or values, token, head, width]."""
-        index, prompt = len(self._prompts), _Prompt(prefix.shape[2])
-        self._prompt_cache = grown(self._prompt_cache, {2: index + 1, 4: max(prompt.length, 1)})
-        self._prompt_cache[:, :, index, :, : prompt.length] = prefix.transpose(2, 3)
-        self._prompts.append(prompt)
-        self._rows += [_Row(prompt) for _ in range(rows)]
+    def add(
+        self, pool: Tensor, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int
+    ) -> None:
+        """`pool` is [layer, keys or values, slot, head, width]. A group is (its slots, its rows)."""
+        longest = max(1, *(len(slots) for slots, _ in groups))
+        needed = {2: len(self._prompts) + len(groups), 4: longest}
+        self._prompt_cache = grown(self._prompt_cache, needed)
+        for slots, rows in groups:
+            place = self._prompt_cache[:, :, len(self._prompts), :, : len(slots)]
+            place.copy_(pool[:, :, list(slots)].transpose(2, 3))
+            self._prompts.append(_Prompt(len(slots)))
+            self._rows += [_Row(self._prompts[-1]) for _ in range(rows)]
+        # Growing is a copy, so short replies get all their room at once.
+        needed = {2: len(self._rows), 4: min(max_tokens, _RESERVED_TOKENS)}
+        self._row_cache = grown(self._row_cache, needed)
 
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
@@ -58,7 +68,7 @@ class ReplyBatch:
         shape, rows, prompts = self._shape, len(self._rows), len(self._prompts)
         prompt_span = max(1, *(prompt.length for prompt in self._prompts))
         row_span = max(row.length for row in self._rows) + 1
-        self._row_cache = grown(self._row_cache, {2: rows, 4: row_span})
+        self._row_cache = grown(self._row_cache, {4: row_span})
         prompt_cache = self._prompt_cache[:, :, :prompts, :, :prompt_span]
         row_cache = self._row_cache[:, :, :rows, :, :row_span]
         grid = _Grid(self._rows, self._prompts, shape, self._device)
@@ -66,14 +76,16 @@ class ReplyBatch:
         sizes = [[row.prompt.length, row.length] for row in self._rows]
         before, own = torch.tensor(sizes, device=self._device).T
         masks = {w: _mask(before, own, prompt_span, row_span, w) for w in set(shape.windows)}
-        every_row = torch.arange(rows, device=self._device)
+        lanes = torch.arange(rows * shape.kv_heads, device=self._device).view(rows, -1)
+        next_cells = (lanes * self._row_cache.shape[4] + own[:, None]).flatten()
         for row in self._rows:
             row.length += 1
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             prompt_keys, prompt_values = prompt_cache[layer]
             row_keys, row_values = row_cache[layer]
-            row_keys[every_row, :, own], row_values[every_row, :, own] = keys, values
+            for cells, new in zip(self._row_cache[layer], (keys, values), strict=True):
+                cells.view(-1, shape.head_width).index_copy_(0, next_cells, new.flatten(0, 1))
             queries = (queries * shape.head_width**-0.5).unflatten(1, (shape.kv_heads, -1))
             on_prompt = grid.to_rows(grid.to_prompts(queries) @ prompt_keys.mT)
             scores = torch.cat([on_prompt, queries @ row_keys.mT], dim=-1)
@@ -138,7 +150,7 @@ def grown(buffer: Tensor, needed: dict[int, int]) -> Tensor:
     shape = list(buffer.shape)
     for dimension, size in needed.items():
         if size > shape[dimension]:
-            shape[dimension] = max(size, shape[dimension] * 5 // 4 + 8)
+            shape[dimension] = max(size, shape[dimension] * 3 // 2)
     if shape == list(buffer.shape):
         return buffer
     larger = buffer.new_zeros(shape)

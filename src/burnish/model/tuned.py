@@ -1,6 +1,7 @@
 """The tuned decoder as a `Backend`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,17 +31,12 @@ class TunedModel:
         self, forest: Forest, at: Sequence[int], adapter: Adapter | None, checkpointing: bool
     ) -> Tensor:
         *inner, last = self._decoder.shape.windows
-        everywhere = {
-            window: ForestAttention(forest, range(len(forest)), window, self.device)
-            for window in set(inner)
-        }
-        layers = [
-            *map(everywhere.__getitem__, inner),
-            ForestAttention(forest, at, last, self.device),
-        ]
+        over = partial(ForestAttention, forest, device=self.device, dtype=self.dtype)
+        everywhere = {window: over(range(len(forest)), window) for window in set(inner)}
+        layers = [*(everywhere[window] for window in inner), over(at, last)]
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            return layers[layer](queries.to(self.dtype), keys.to(self.dtype), values.to(self.dtype))
+            return layers[layer](queries, keys, values)
 
         tokens, positions = torch.tensor([forest.tokens, forest.positions], device=self.device)
         wanted = torch.tensor(at, device=self.device)

@@ -106,8 +106,12 @@ class LocalSampler:
         for start in range(0, len(fresh), budget):
             self._decoding.prefill(forest, slots, fresh[start : start + budget], adapter)
         self.prefilled_tokens += len(fresh)
-        for path, group in zip(forest.paths, admitted.values(), strict=True):
-            self._decoding.add([slots[node] for node in path], len(group))
+        groups = [
+            ([slots[node] for node in path], len(group))
+            for path, group in zip(forest.paths, admitted.values(), strict=True)
+        ]
+        longest = max(one.request.sampling.max_tokens for one in self._scheduler.running)
+        self._decoding.add(groups, longest)
 
 
 def draw(logits: Tensor, batch: Sequence[Generation]) -> tuple[list[int], list[float]]:

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: .venv/.installed
+	$(BIN)/burnish train examples/demo.toml
+
+test: .venv/.installed
+	$(BIN)/pytest -q
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python benchmarks/grpo_step.py
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Burnish needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) $$(grep '^torch==' constraints.txt)
+	$(INSTALL) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,139 @@
+"""The command, in real processes."""
+
+import io
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import burnish
+from burnish.display.reports import show
+
+VARIED = "sum(map(ord, reply)) % 7"
+
+
+def test_piped_progress_is_plain_lines_and_ends_with_the_verdict(project):
+    project.configure(train="max_steps = 40\nlearning_rate = 0.01")
+    done = project.cli("train", "job.toml", "--name", "my run")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not {"\x1b", "\r"} & set(done.stdout)
+    steps = [line for line in done.stdout.split("\n") if line.startswith("step ")]
+    assert len(steps) == 40
+    assert all(word in steps[0] for word in ("1/40", "loss", "tokens/s", "left", "reply:"))
+    for text in ("Better:", "95% interval", "after  yes", "runs/my run/adapter", "chat 'my run'"):
+        assert text in done.stdout
+
+    chat = project.cli("chat", "my run", stdin="Is 31 small?\n\n/new\nIs 32 small?\n")
+    assert (chat.returncode, chat.stdout) == (0, "yes\nyes\n")
+
+
+def test_json_is_alone_on_stdout_whatever_the_reward_prints(project):
+    project.reward(f"print('noise') or __import__('os').write(1, b'raw') + {VARIED}")
+    project.configure("grpo")
+    done = project.cli(
+        "train", "job.toml", "--json", "--set", "train.max_steps=2", BURNISH_RUNS="out"
+    )
+    verdict = json.loads(done.stdout)
+    assert verdict["difference"] == pytest.approx(
+        verdict["tuned"]["score"] - verdict["base"]["score"]
+    )
+    assert verdict["interval"][0] <= verdict["difference"] <= verdict["interval"][1]
+    assert (verdict["n"], verdict["adapter"]) == (12, str(project.folder / "out/job/adapter"))
+    assert "step 2/2" in done.stderr
+
+
+def test_a_terminal_gets_a_live_panel(project):
+    leader, follower = pty.openpty()
+    variables = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen(
+        project.command("train", "job.toml"), stdout=follower, env=variables
+    ) as process:
+        os.close(follower)
+        screen = b""
+        with suppress(OSError):
+            while chunk := os.read(leader, 65536):
+                screen += chunk
+    os.close(leader)
+    assert process.returncode == 0
+    assert all(text.encode() in screen for text in ("\x1b[2K", "━", "reply:", "95% interval"))
+
+
+def test_a_dry_run_marks_the_trained_tokens_and_makes_no_run(project, capsys):
+    turns = [("user", "one"), ("assistant", "yes"), ("user", "two"), ("assistant", "no")]
+    project.rows("train", [{"messages": [{"role": r, "content": c} for r, c in turns]}])
+    preview = burnish.train(project.config, dry_run=True)
+    shown = capsys.readouterr().out
+    assert "assistant\n[[yes<|end|>]]\n<|start|>user\ntwo" in shown
+    assert "assistant\n[[no<|end|>]]" in shown
+    assert "median" in shown
+    assert preview.answer_tokens.max == 4
+    assert not project.run.parent.exists()
+
+
+def test_data_cannot_style_or_command_the_terminal(project):
+    project.rows("dev", [{"input": "[/bold] :fire: \x1b[2J", "output": "yes"}])
+    stream = io.StringIO()
+    show(burnish.train(project.config, quiet=True), stream)
+    assert r"[/bold] :fire: \x1b[2J" in stream.getvalue()
+
+
+def test_a_failed_run_exits_1_with_only_the_users_traceback(project):
+    project.reward("1 / 0")
+    project.configure("grpo")
+    done = project.cli("train", "job.toml")
+    assert done.returncode == 1
+    assert "return 1 / 0" in done.stderr
+    assert done.stderr.count("File ") == 1
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["train", "job.toml", "--set", "train.lr=1"], ["chat", "nobody"]]
+)
+def test_help_and_early_errors_do_not_load_torch(project, arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "burnish", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == (0 if arguments == ["--help"] else 2)
+    assert "burnish.cli" in done.stderr
+    assert not any(word in done.stderr for word in (" torch", " transformers", "Traceback"))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_4_a_killed_run_resumes_to_the_same_adapter(project, ending):
+    project.write(
+        "data/environment.py",
+        "import asyncio, os\n"
+        "calls = 0\n"
+        "async def reward(task, reply):\n"
+        "    global calls\n"
+        "    calls += 1\n"
+        "    if calls > 4 * 32 and 'STALL' in os.environ:\n"
+        "        await asyncio.sleep(200)\n"
+        f"    return {VARIED}\n",
+    )
+    project.configure("grpo", "max_steps = 6\nsave_every = 3", rest="[eval]\nmax_examples = 0")
+    command, variables = project.command("train", "job.toml"), os.environ | {"STALL": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
+        try:
+            assert any(line.startswith("step 4/6") for line in process.stdout)
+            with pytest.raises(burnish.InputError, match="Another process"):
+                burnish.train(project.config, quiet=True)
+        finally:
+            process.send_signal(ending)
+        process.communicate()
+    if ending == signal.SIGTERM:
+        assert (process.returncode, project.lines("events.jsonl")[-1]["state"]) == (1, "cancelled")
+
+    resumed = burnish.train(project.config, quiet=True)
+    whole = burnish.train(project.config, name="whole", quiet=True)
+    step = 4 if ending == signal.SIGTERM else 3
+    assert f"Resuming after step {step}" in (project.run / "log.txt").read_text()
+    adapters = [load_file(one.adapter / "adapter_model.safetensors") for one in (resumed, whole)]
+    torch.testing.assert_close(*adapters, atol=0, rtol=0)
+    assert [line["step"] for line in project.lines()] == [1, 2, 3, 4, 5, 6]

@@ -1,0 +1,159 @@
+import json
+
+import pytest
+
+from burnish.config.schema import EnvironmentConfig
+from burnish.envs.dataset import hold_out
+from burnish.envs.loader import load_environment
+from burnish.envs.records import read_records
+from burnish.envs.rows import to_task, with_system
+from burnish.errors import InputError
+from burnish.training.problems import choose
+from burnish.types import Task
+
+QUESTION, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+SYSTEM = {"role": "system", "content": "S"}
+ROWS = [{"input": "café\u2028x", "output": "007"}, {"input": "b", "output": {"n": 1}}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"input": "Q", "output": "A"}, "Q"),
+        ({"Prompt": "Q", "COMPLETION": "A"}, "Q"),
+        ({"question": "Q", "answer": "A"}, "Q"),
+        ({"instruction": "Q", "input": "", "output": "A"}, "Q"),
+        ({"instruction": "Do", "input": "Q", "output": "A"}, "Do\n\nQ"),
+        ({"system": "S", "input": "Q", "output": "A"}, [SYSTEM, QUESTION]),
+        ({"messages": [SYSTEM, QUESTION, ANSWER]}, [SYSTEM, QUESTION]),
+        ({"messages": [QUESTION], "answer": "A"}, [QUESTION]),
+        ({"prompt": [QUESTION], "completion": [ANSWER]}, [QUESTION]),
+        ({"messages": [{"role": "user", "content": [{"text": "Q"}]}, ANSWER]}, [QUESTION]),
+        (
+            {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+            [QUESTION],
+        ),
+    ],
+)
+def test_every_row_shape_gives_the_same_task(row, prompt):
+    assert to_task(row, "1", None, None) == Task("1", prompt, "A")
+
+
+def test_named_columns_win_and_the_rest_become_metadata():
+    row = {"id": 7, "text": "Q", "label": 0, "output": "x", "metadata": {"level": 2}}
+    assert to_task(row, "1", "text", "label") == Task("7", "Q", 0, {"output": "x", "level": 2})
+
+
+def test_the_system_param_joins_a_rows_own_system_message():
+    assert with_system([SYSTEM, QUESTION], "T") == [
+        {"role": "system", "content": "T\n\nS"},
+        QUESTION,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "lines"),
+    [
+        (LINES.encode(), [1, 2]),
+        (LINES.encode("utf-8-sig"), [1, 2]),
+        (LINES.encode("utf-16"), [1, 2]),
+        (LINES.replace("\n", "\r\n").encode(), [1, 2]),
+        (("\n" + LINES.replace("\n", "\n \n")).encode(), [2, 4]),
+        (json.dumps(ROWS, indent=1).encode(), [2, 6]),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data, lines):
+    (tmp_path / "rows.jsonl").write_bytes(data)
+    assert list(read_records(tmp_path / "rows.jsonl")) == list(zip(lines, ROWS, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"input": "a", "output": "b"', "not valid JSON"),
+        (b"{'input': 'a'}", "not valid JSON"),
+        (b'"text"', "not a JSON object"),
+        (b'{"input": "caf\xe9", "output": "b"}', "not UTF-8"),
+        (b'{"input": "\\ud83d", "output": "b"}', "half of a Unicode"),
+        (b'{"input": ' + b"[" * 100 + b"]" * 100 + b"}", "nested"),
+        (b'{"input": ' + b"[" * 100_000, "nested"),
+        (b'{"input": "' + b"x" * 10_000_001 + b'"}', "longer than"),
+        (b'{"text": "a"}', "no input column"),
+        (b'{"input": " ", "output": "b"}', "input is empty"),
+        (b'{"input": null, "output": "b"}', "input is empty"),
+        (b'{"input": "a"}', "no answer"),
+        (b'{"input": "a", "output": "b", "metadata": 3}', "metadata"),
+        (b'{"messages": "a"}', "not a list of messages"),
+        (b'{"messages": [{"role": "usr", "content": "a"}]}', "Did you mean 'user'"),
+        (b'{"messages": [{"role": "user", "content": null}]}', "not text"),
+        (b'{"messages": [{"role": "tool", "content": "a"}]}', "tool calls"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, cause):
+    (tmp_path / "rows.jsonl").write_bytes(LINES.encode() + line + b"\n" + LINES.encode())
+    with pytest.raises(InputError, match=cause) as caught:
+        load_environment(EnvironmentConfig(id="rows.jsonl"), tmp_path)
+    assert caught.value.where == f"{tmp_path}/rows.jsonl:3"
+    assert caught.value.mend
+    assert len(str(caught.value)) < 600
+
+
+def test_a_gold_answer_that_the_reward_cannot_read_is_refused(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"input": "a", "output": "{oops"}')
+    with pytest.raises(InputError, match=r"(?s)no single answer.*rows.jsonl:1"):
+        load_environment(EnvironmentConfig(id="rows.jsonl", params={"reward": "json"}), tmp_path)
+
+
+def test_splits_are_found_in_a_dataset_folder_and_one_that_cannot_be_read_is_refused(tmp_path):
+    (tmp_path / "dataset").mkdir()
+    for name in ("train.jsonl", "Validation.JSON"):
+        (tmp_path / "dataset" / name).write_text(LINES)
+    loaded = load_environment(EnvironmentConfig(id="."), tmp_path)
+    assert (len(loaded.train), len(loaded.dev), loaded.environment.tasks("test")) == (2, 2, ())
+    (tmp_path / "dataset/Validation.JSON").rename(tmp_path / "dev.csv")
+    with pytest.raises(InputError, match=r"dev\.csv"):
+        load_environment(EnvironmentConfig(id="."), tmp_path)
+
+
+def tasks(count):
+    return [Task(str(n), f"question {n}") for n in range(count)]
+
+
+def test_the_held_out_share_is_stable_and_keeps_duplicates_together():
+    train, dev = hold_out(tasks(1000))
+    assert 70 < len(dev) < 130
+    assert len(train) + len(dev) == 1000
+    twins = [Task("twin", task.input.upper()) for task in tasks(1000)]
+    _, later = hold_out(tasks(2000)[::-1] + twins)
+    assert {task.id for task in later if task.id != "twin" and int(task.id) < 1000} == {
+        task.id for task in dev
+    }
+    assert sum(task.id == "twin" for task in later) == len(dev)
+
+
+@pytest.mark.parametrize("count", range(1, 6))
+def test_a_tiny_file_keeps_a_row_on_each_side(count):
+    train, dev = hold_out(tasks(count))
+    assert train
+    assert bool(dev) == (count > 1)
+
+
+def test_a_limit_takes_rows_from_all_over_a_sorted_file():
+    chosen = [int(task.id) for task in choose(tasks(1000), 100)]
+    assert len(chosen) == 100
+    assert {number // 250 for number in chosen} == {0, 1, 2, 3}
+
+
+def test_sibling_modules_are_read_afresh_for_each_environment(tmp_path):
+    for value in (1, 2):
+        folder = tmp_path / str(value)
+        folder.mkdir()
+        (folder / "train.jsonl").write_text(LINES)
+        (folder / "scoring_helper.py").write_text(f"VALUE = {value}")
+        (folder / "environment.py").write_text(
+            "from scoring_helper import VALUE\ndef reward(task, reply): return VALUE"
+        )
+        loaded = load_environment(EnvironmentConfig(id=str(value)), tmp_path)
+        assert loaded.environment.reward(None, "") == value

@@ -1,0 +1,110 @@
+"""Seeded property tests of the forest, its packing, its attention and the prefix cache."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import assert_close, example
+
+from burnish.forest import Forest
+from burnish.learner.learner import Learner
+from burnish.learner.packing import inputs, pack
+from burnish.model import attention
+from burnish.sampler.prefix_cache import PrefixCache
+
+
+def ids(least=0, most=9):
+    """Few distinct tokens, so that prefixes are often shared."""
+    return st.lists(st.integers(4, 6), min_size=least, max_size=most).map(tuple)
+
+
+sequences = st.lists(ids(), min_size=1, max_size=8)
+rollouts = st.lists(
+    st.lists(st.tuples(ids(1), ids(1)), min_size=1, max_size=3), min_size=1, max_size=6
+)
+
+
+def prefixes(sequences):
+    return {sequence[:n] for sequence in sequences for n in range(1, len(sequence) + 1)}
+
+
+def prefix_of_each_node(forest, sequences):
+    return {
+        node: sequence[: depth + 1]
+        for sequence, path in zip(sequences, forest.paths, strict=True)
+        for depth, node in enumerate(path)
+    }
+
+
+@given(sequences)
+def test_there_is_one_node_for_each_distinct_prefix(sequences):
+    forest = Forest.of(sequences)
+    assert len(forest) == len(prefixes(sequences))
+    for sequence, path in zip(sequences, forest.paths, strict=True):
+        assert tuple(forest.tokens[node] for node in path) == sequence
+        assert [forest.positions[node] for node in path] == list(range(len(sequence)))
+
+
+@given(sequences)
+def test_ends_mark_exactly_the_descendants(sequences):
+    forest = Forest.of(sequences)
+    prefix = prefix_of_each_node(forest, sequences)
+    for i in range(len(forest)):
+        for j in range(len(forest)):
+            assert (j <= i < forest.ends[j]) == (prefix[i][: len(prefix[j])] == prefix[j])
+
+
+@given(st.lists(ids(1), min_size=1, max_size=8), st.none() | st.integers(1, 5), st.data())
+def test_tiled_attention_equals_attention_along_each_path(sequences, window, data):
+    forest = Forest.of(sequences)
+    queries = sorted(data.draw(st.sets(st.integers(0, len(forest) - 1), min_size=1)))
+    q, k, v = torch.randn(3, len(forest), 2, 4, generator=torch.Generator().manual_seed(0))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "TILE_QUERIES", data.draw(st.integers(1, 9)))
+        mixed = attention.ForestAttention(forest, queries, window, q.device, q.dtype)(
+            q[queries], k, v
+        )
+    for row, node in enumerate(queries):
+        path = next(path for path in forest.paths if node in path)
+        seen = path[: path.index(node) + 1][-(window or 99) :]
+        weights = (torch.einsum("hd,nhd->hn", q[node], k[seen]) / 2).softmax(-1)
+        assert_close(mixed[row], torch.einsum("hn,nhd->hd", weights, v[seen]), 1e-5)
+
+
+@given(rollouts, st.integers(1, 40))
+def test_packing_keeps_every_rollout_whole_and_within_budget(rollouts, budget):
+    examples = [example(*turns) for turns in rollouts]
+    batches = pack(examples, budget)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(examples)))
+    for batch in batches:
+        size = len(prefixes([sequence for index in batch for sequence in inputs(examples[index])]))
+        assert size <= budget or len(batch) == 1
+    if len(prefixes([sequence for one in examples for sequence in inputs(one)])) <= budget:
+        assert len(batches) == 1
+
+
+@settings(max_examples=30)
+@given(rollouts, st.integers(1, 60))
+def test_a_rollout_scores_the_same_whatever_it_is_packed_with(tiny, rollouts, budget):
+    learner = Learner(tiny.model, tiny.adapter(), tiny.compute(budget))
+    examples = [example(*turns) for turns in rollouts]
+    for one, together in zip(examples, learner.logprobs(examples, learner.adapter), strict=True):
+        alone = learner.logprobs([example(turn) for turn in one.rollout.turns][:1], learner.adapter)
+        assert_close(together[: len(alone[0])], alone[0])
+        assert_close(together, learner.logprobs([one], learner.adapter)[0])
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([None, 0, 1]), sequences), max_size=8), st.integers(1, 30)
+)
+def test_a_cached_slot_always_holds_its_own_prefix_and_adapter(rounds, capacity):
+    cache, pool, largest = PrefixCache(capacity), {}, capacity
+    for adapter, prompts in rounds:
+        forest = Forest.of(prompts)
+        prefix = prefix_of_each_node(forest, prompts)
+        slots, fresh = cache.place(forest, adapter)
+        pool |= {slots[node]: (adapter, prefix[node]) for node in fresh}
+        assert all(pool[slots[node]] == (adapter, prefix[node]) for node in range(len(forest)))
+        assert cache.place(forest, adapter) == (slots, [])
+        largest = max(largest, len(forest))
+        assert len(pool) <= largest

@@ -1,0 +1,207 @@
+"""The invariants of docs/architecture.md, in float32, for every tuned architecture."""
+
+import asyncio
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import (
+    END,
+    Loaded,
+    assert_close,
+    example,
+    random_ids,
+    reference_logprobs,
+    sample_all,
+)
+
+from burnish.algorithms.grpo import Grpo
+from burnish.algorithms.sft import Sft
+from burnish.forest import Forest
+from burnish.learner.learner import Learner
+from burnish.model.kernels import KERNELS
+from burnish.sampler.engine import LocalSampler
+from burnish.sampler.protocol import Request
+from burnish.training.rollouts import Player, play
+from burnish.types import Sample, Sampling, Task, Turn
+
+STOPS = tuple(range(1, 30))  # so many that replies end at different lengths
+
+
+def mixed_requests(adapter):
+    rng = random.Random(0)
+    system = random_ids(rng, 11)
+    prompts = [system + random_ids(rng, n) for n in (0, 3, 140)] + [random_ids(rng, 1)]
+    settings = [(1.0, 0), (0.5, 4), (1.7, 0), (0.0, 2)]
+    return [
+        Request(prompt, Sampling(temperature, 14, least, STOPS), rng.getrandbits(32), adapter)
+        for prompt in prompts
+        for temperature, least in settings
+    ]
+
+
+def check_sampler_and_learner_agree(loaded, tmp_path):
+    compute = loaded.compute(budget=64, sequences=6)
+    learner, sampler = (
+        Learner(loaded.model, loaded.adapter(), compute),
+        LocalSampler(loaded.model, compute),
+    )
+    for step in (1, 2):
+        turns = sample_all(sampler, mixed_requests(learner.adapter))
+        examples = [example(turn, advantage=(-1) ** i) for i, turn in enumerate(turns)]
+        reference = loaded.reference(learner.adapter, tmp_path)
+        for turn, learned in zip(turns, learner.logprobs(examples, learner.adapter), strict=True):
+            assert_close(turn.sample.logprobs, learned)
+            assert_close(turn.sample.logprobs, reference_logprobs(reference, turn))
+            assert set(turn.sample.versions) == {step - 1}
+        assert {turn.sample.finish_reason for turn in turns} == {"stop", "length"}
+        before = learner.logprobs(examples[:1], learner.adapter)[0]
+        assert learner.update(examples, Grpo().loss, 0.05, step).logprob_mismatch < 1e-4
+        assert learner.logprobs(examples[:1], learner.adapter)[0] != pytest.approx(before, abs=0.01)
+
+
+def test_1_sampler_and_learner_agree_before_and_after_a_large_update(every_architecture, tmp_path):
+    check_sampler_and_learner_agree(every_architecture, tmp_path)
+
+
+class Conversation:
+    """Three turns. With `rewrite`, the first reply is replaced before the last question."""
+
+    def __init__(self, rewrite):
+        self.rewrite = rewrite
+
+    async def run(self, task, policy):
+        messages = [{"role": "user", "content": task.input}]
+        for turn in range(3):
+            if turn == 2 and self.rewrite:
+                messages[1] = {"role": "assistant", "content": "(summary)"}
+            reply = await policy(messages)
+            messages += [reply.message, {"role": "user", "content": "go on"}]
+        return float(sum(map(ord, reply.text)))
+
+
+@pytest.mark.parametrize("rewrite", [False, True])
+def test_2_each_sampled_token_is_trained_once_in_its_own_context(
+    every_architecture, rewrite, tmp_path
+):
+    loaded, adapter = every_architecture, every_architecture.adapter()
+    sampler = LocalSampler(loaded.model, loaded.compute())
+    player = Player(sampler, loaded.template, 512, Sampling(1.0, 9, 0, (END,)), adapter)
+    (group,) = asyncio.run(play(Conversation(rewrite), player, [Task("1", "hello")], 3, seed=5))
+    for rollout in group:
+        first, second, third = rollout.turns
+        assert second.prompt[: len(first.ids)] == first.ids
+        assert (third.prompt[: len(second.ids)] == second.ids) != rewrite
+
+    seen = []
+
+    def spy(targets):
+        seen.append(targets)
+        return Grpo().loss(targets)
+
+    gradient = Learner(loaded.model, adapter, loaded.compute()).backward(
+        Grpo().examples([group]), spy
+    )
+    turns = [turn for rollout in group for turn in rollout.turns]
+    (targets,) = seen
+    assert sorted(targets.recorded.tolist()) == sorted(p for t in turns for p in t.sample.logprobs)
+    assert_close(targets.logprobs, targets.recorded)
+    assert gradient.forest_tokens == len({t.ids[:n] for t in turns for n in range(1, len(t.ids))})
+    reference = loaded.reference(adapter, tmp_path)
+    for turn in turns:
+        assert_close(turn.sample.logprobs, reference_logprobs(reference, turn))
+
+
+def uneven_examples():
+    """Rows with 1, 3, 10 and 50 targets, twins, a long prompt and a rewritten second turn."""
+    rng = random.Random(1)
+    system = random_ids(rng, 12)
+    prompt, other = system + random_ids(rng, 5), system + random_ids(rng, 150)
+    replies = [random_ids(rng, n) for n in (1, 3, 10, 50)]
+
+    def turn(context, reply, temperature=1.0):
+        recorded = tuple(rng.uniform(-8, -5) for _ in reply)
+        return Turn(context, Sample(reply, recorded), "", Sampling(temperature, 64, 2, (END,)))
+
+    rollouts = [[turn(prompt, reply)] for reply in replies] + [
+        [turn(prompt, replies[2])],
+        [turn(prompt, replies[2], temperature=0.6)],
+        [turn(other, replies[1]), turn(other + replies[1] + (9, 9), replies[2])],
+        [turn(prompt, replies[3][:20]), turn((*prompt, 9), replies[1])],
+    ]
+    return [example(*turns, advantage=rng.uniform(-1, 1)) for turns in rollouts]
+
+
+def plain_gradient(reference, examples, algorithm):
+    total = sum(one.rollout.reply_tokens for one in examples)
+    loss = 0.0
+    for one in examples:
+        for turn in one.rollout.turns:
+            logprobs = reference_logprobs(reference, turn)
+            weight = 1.0
+            if algorithm == "grpo":
+                ratio = logprobs.detach().exp() / torch.tensor(turn.sample.logprobs).exp()
+                weight = one.advantage * torch.minimum(ratio, torch.tensor(5.0))
+            share = -(weight * logprobs).sum() / total
+            share.backward()
+            loss += share.item()
+    return loss, {
+        name.removeprefix("base_model.model.").replace(".default", ""): weight.grad
+        for name, weight in reference.named_parameters()
+        if weight.requires_grad
+    }
+
+
+def check_gradient(loaded, algorithm, tmp_path):
+    adapter, examples = loaded.adapter(), uneven_examples()
+    loss, expected = plain_gradient(loaded.reference(adapter, tmp_path), examples, algorithm)
+    for budget, checkpointing in [(4096, False), (80, False), (1, False), (200, True)]:
+        learner = Learner(loaded.model, adapter, loaded.compute(budget, checkpointing))
+        found = learner.backward(examples, {"sft": Sft(), "grpo": Grpo()}[algorithm].loss)
+        assert found.loss == pytest.approx(loss, abs=1e-4)
+        assert learner.weights.keys() == expected.keys()
+        for name, weight in learner.weights.items():
+            assert_close(weight.grad, expected[name], 1e-4 * float(expected[name].abs().max()))
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "grpo"])
+def test_3_the_gradient_is_pefts_however_it_is_packed(every_architecture, algorithm, tmp_path):
+    check_gradient(every_architecture, algorithm, tmp_path)
+
+
+def test_3_holds_where_attention_and_logits_are_recomputed_in_pieces(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.model.attention.MAX_KEPT_KEYS", 20)
+    monkeypatch.setattr("burnish.model.attention.TILE_QUERIES", 7)
+    monkeypatch.setattr("burnish.learner.vocabulary.CHUNK_LOGITS", 1000)
+    check_gradient(tiny, "grpo", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("device", "kernel"), [("cpu", "onednn"), ("cuda", "plain"), ("mps", "plain")]
+)
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3-biases-window"])
+def test_1_and_3_hold_on_other_kernels_and_devices(model_folder, name, device, kernel, tmp_path):
+    present = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
+    if not present[device] or not KERNELS[kernel].runs_on(torch.device(device), torch.float32):
+        pytest.skip(f"this machine has no {device} with the {kernel} kernel")
+    loaded = Loaded.of(model_folder(name), kernel, device=device)
+    check_sampler_and_learner_agree(loaded, tmp_path)
+    check_gradient(loaded, "grpo", tmp_path)
+
+
+@torch.no_grad()
+def test_5_an_exported_adapter_gives_the_same_logits_in_peft(every_architecture, tmp_path):
+    loaded = every_architecture
+    adapter = replace(loaded.adapter(rank=8), alpha=32)
+    ids = random_ids(random.Random(2), 200)
+
+    def logits(adapter):
+        hidden = loaded.model.hidden(Forest.of([ids]), range(len(ids)), adapter, False)
+        return loaded.model.head.forward(hidden)
+
+    peft = loaded.reference(adapter, tmp_path)
+    assert_close(logits(adapter), peft(torch.tensor([ids])).logits[0])
+    assert_close(logits(adapter), peft.merge_and_unload()(torch.tensor([ids])).logits[0])
+    assert_close(logits(None), loaded.reference()(torch.tensor([ids])).logits[0])
+    assert (logits(adapter) - logits(None)).abs().max() > 0.5

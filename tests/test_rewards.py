@@ -1,0 +1,86 @@
+import itertools
+import json
+
+import pytest
+
+from burnish.envs.builtin import CITIES, lookup
+from burnish.envs.rewards import STOCK_REWARDS, stock_reader
+
+LABELS = ["positive", "negative", "very positive", "C++"]
+
+
+def score(name, gold, reply, options=LABELS):
+    read = stock_reader(name, options)
+    assert read(gold) is not None
+    return read(reply) == read(gold)
+
+
+@pytest.mark.parametrize(
+    ("name", "gold", "right", "wrong"),
+    [
+        ("exact", "Paris", [" Paris\n"], ["paris", "Paris.", "It is Paris", ""]),
+        ("exact", "007", ["007"], ["7"]),
+        (
+            "json",
+            '{"a": 1, "b": [true]}',
+            ['{"b":[true],"a":1.0}', '```json\n{"a":1,"b":[true]}\n```', 'So: {"a":1,"b":[true]}.'],
+            ['{"a":1,"b":[1]}', '{"a":"1","b":[true]}', '{"a":2,"a":1,"b":[true]}', "[" * 9999, ""],
+        ),
+        ("json", "{}", ["{ }"], ["[]", "null", "", '{"a": {}', '{"a": 1} {}', "0"]),
+        ("json", "null", ["null"], ["", "nothing", "false"]),
+        (
+            "number",
+            "48/2 = <<48/2=24>>24\n#### 1,072",
+            ["1072", "It is $1,072.00.", "1000 + 72 = 1072", r"\boxed{1072} in 2 days", "1.072e3"],
+            ["72", "-1072", "10720", "1072 less 3", "", "1072.5", "9" * 9999, "1e999999999"],
+        ),
+        (
+            "number",
+            "-0.5",
+            ["-1/2", "The answer is -.5, after 3 steps", r"-\frac{1}{2}", "\u22120.50"],
+            ["0.5", "1-0.5", "-1/0", "#### 3\n#### -0.5", "3 apples or perhaps -0.5 apples"],
+        ),
+        (
+            "choice",
+            "positive",
+            ["Positive.", "I think it is **positive**, yes positive"],
+            ["very positive", "positively", "positive or negative", ""],
+        ),
+        ("choice", "C++", ["c++!"], ["C"]),
+    ],
+)
+def test_right_and_wrong_replies(name, gold, right, wrong):
+    assert [reply for reply in right if not score(name, gold, reply)] == []
+    assert [reply for reply in wrong if score(name, gold, reply)] == []
+
+
+def test_letters_are_told_from_articles_and_cannot_be_padded_with_unused_ones():
+    for reply in ["B", "(b)", "I think a good answer is B.", "B) A large dog"]:
+        assert score("choice", "B", reply, "AB"), reply
+    for reply in ["A or B", "B, C, D", "A B", "b and a"]:
+        assert not score("choice", "B", reply, "AB"), reply
+
+
+@pytest.mark.parametrize("name", STOCK_REWARDS)
+@pytest.mark.parametrize("joint", [" ", ", ", "\n", " or ", "; ", " and ", "\n- ", "? ", ". "])
+@pytest.mark.parametrize("frame", ["{}", "The answer is {}.", "[{}]", "#### {}", "\\boxed{{{}}}"])
+def test_listing_every_answer_scores_nothing(name, joint, frame):
+    answers = {"number": ["3", "14", "15"], "json": [json.dumps({"n": n}) for n in range(3)]}.get(
+        name, ["red", "green", "blue"]
+    )
+    for order in itertools.permutations(answers):
+        reply = frame.format(joint.join(order))
+        assert not any(score(name, gold, reply, answers) for gold in answers), reply
+
+
+def test_the_built_in_task_pays_for_the_right_city_alone_and_holds_out_its_people():
+    environment = lookup()
+    train, dev = environment.tasks("train"), environment.tasks("dev")
+    for task in dev:
+        person = task.input.split("Which city is ")[1].split("'")[0]
+        assert f"{person} lives in {task.output}." in task.input
+        assert not any(f"{person} lives" in other.input for other in train[:200])
+        assert environment.reward(task, f"{person} lives in {task.output}.") == 1
+        assert environment.reward(task, task.input) == 0
+        assert sum(environment.reward(task, city) for city in CITIES) == 1
+    assert dev == lookup().tasks("dev")

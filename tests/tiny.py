@@ -1,0 +1,193 @@
+"""Tiny random models of every tuned architecture, and transformers + PEFT as their reference."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from burnish.model.architecture import Architecture
+from burnish.model.hardware import Placement
+from burnish.model.lora import Adapter
+from burnish.model.memory import Compute
+from burnish.model.source import ModelSource
+from burnish.model.tuned import TunedModel
+from burnish.templates.chat import ChatTemplate
+from burnish.types import Example, Rollout, Sample, Task, Turn
+
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+SPECIAL = ["<|bos|>", "<|end|>", "<|start|>", "<|other_end|>"]
+BOS, END, START, OTHER_END = range(4)
+MERGES = [("a", "b"), ("y", "e"), ("ye", "s"), ("n", "o")]
+VOCABULARY = 264
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+ARCHITECTURES = {
+    "smollm2": ("llama", {"tie_word_embeddings": True}),
+    "llama3": (
+        "llama",
+        rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    ),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-linear-rope": ("llama", {"num_key_value_heads": 4, **rope("linear", factor=2.0)}),
+    "llama-dynamic-rope": ("llama", {"num_key_value_heads": 1, **rope("dynamic", factor=2.0)}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2-window-yarn": (
+        "qwen2",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 6,
+            "max_window_layers": 1,
+            **rope("yarn", factor=4.0, original_max_position_embeddings=128),
+        },
+    ),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3-biases-window": (
+        "qwen3",
+        {
+            "head_dim": 16,
+            "attention_bias": True,
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 12}),
+    "mistral-window": ("mistral", {"sliding_window": 7}),
+}
+
+
+def make_tokenizer(template=CHATML):
+    """Bytes and a few merges. It adds a BOS when asked to, and pads with its end token."""
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in MERGES]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, MERGES))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<|bos|>",
+        eos_token="<|end|>",
+        pad_token="<|end|>",
+        unk_token="<|other_end|>",
+        chat_template=template,
+    )
+
+
+def save_model(folder, name="smollm2", **changes):
+    family, settings = ARCHITECTURES[name]
+    defaults = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,
+        "bos_token_id": BOS,
+        "eos_token_id": END,
+    }
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **defaults | settings | changes)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # zero biases and unit norms would hide mistakes in either
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.2 * torch.randn_like(weight)
+    sharded = family in ("qwen2", "mistral")
+    model.save_pretrained(folder, max_shard_size="40KB" if sharded else "1GB")
+    make_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+@dataclass
+class Loaded:
+    source: ModelSource
+    shape: Architecture
+    model: TunedModel
+    template: ChatTemplate
+    placement: Placement
+
+    @classmethod
+    def of(cls, model, kernel="plain", dtype="float32", device="cpu"):
+        source = ModelSource.find(str(model))
+        shape, placement = Architecture.read(source), Placement(device, dtype, kernel)
+        template = ChatTemplate.load(source.folder, source.stop_ids())
+        return cls(source, shape, TunedModel(source, shape, placement), template, placement)
+
+    def compute(self, budget=4096, checkpointing=False, cache=100_000, sequences=64):
+        return Compute(self.placement, budget, checkpointing, cache, sequences, 0)
+
+    def adapter(self, seed=0, rank=4, alpha=8, size=0.05):
+        """An adapter that has moved, so that both of its factors have gradients."""
+        device = self.model.device
+        fresh = Adapter.create(self.shape.linear_shapes, rank, alpha, seed, device)
+        generator = torch.Generator().manual_seed(seed)
+        weights = {
+            name: weight + size * torch.randn(weight.shape, generator=generator).to(device)
+            for name, weight in fresh.weights.items()
+        }
+        return replace(fresh, weights=weights)
+
+    def reference(self, adapter=None, folder=None):
+        model = AutoModelForCausalLM.from_pretrained(
+            self.source.folder, dtype=torch.float32, attn_implementation="eager"
+        )
+        if adapter is None:
+            return model
+        adapter.save(folder, self.source)
+        return PeftModel.from_pretrained(model, folder, is_trainable=True)
+
+
+def reference_logprobs(reference, turn):
+    """One sequence, alone, with full logits."""
+    logits = reference(torch.tensor([turn.ids])).logits[0, len(turn.prompt) - 1 : -1]
+    barred = torch.zeros_like(logits, dtype=torch.bool)
+    barred[: turn.sampling.min_tokens, list(turn.sampling.stop_ids)] = True
+    logits = logits.masked_fill(barred, -torch.inf) / (turn.sampling.temperature or 1)
+    return logits.log_softmax(-1).gather(1, torch.tensor(turn.sample.tokens)[:, None])[:, 0]
+
+
+def example(*turns, advantage=1.0):
+    """Each turn is a Turn, or (prompt, reply)."""
+    turns = [t if isinstance(t, Turn) else Turn(tuple(t[0]), Sample(tuple(t[1]))) for t in turns]
+    return Example(Rollout(Task("task", "input"), tuple(turns)), advantage)
+
+
+def random_ids(rng, count):
+    return tuple(rng.randrange(len(SPECIAL), VOCABULARY) for _ in range(count))
+
+
+def sample_all(sampler, requests):
+    """The turns that result from making all the requests at once."""
+
+    async def gather():
+        return await asyncio.gather(*map(sampler.sample, requests))
+
+    pairs = zip(requests, asyncio.run(gather()), strict=True)
+    return [Turn(request.prompt, sample, "", request.sampling) for request, sample in pairs]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    actual, expected = (torch.as_tensor(x).detach().float().cpu() for x in (actual, expected))
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
