@@ -194,7 +194,7 @@ def test_without_evaluation_nothing_is_claimed(project):
 def test_a_finished_run_is_reported_and_a_different_job_cannot_replace_it(project):
     verdict = train(project)
     assert train(project) == verdict
-    with pytest.raises(burnish.InputError, match="train.lora_rank was 16, and is now 8"):
+    with pytest.raises(burnish.InputError, match="lora_rank was 16, and is now 8"):
         train(project, train__lora_rank=8)
     project.rows("dev", [{"input": "new", "output": "no"}])
     with pytest.raises(burnish.InputError, match="the data has changed"):

@@ -39,7 +39,7 @@ class ReplyBatch:
     def add(
         self, pool: Tensor, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int
     ) -> None:
-        """`pool` is [layer, keys or values, slot, head, width]. A group is (its slots, its rows)."""
+        """`pool` is [layer, keys or values, slot, head, width]. A group is (slots, rows)."""
         longest = max(1, *(len(slots) for slots, _ in groups))
         needed = {2: len(self._prompts) + len(groups), 4: longest}
         self._prompt_cache = grown(self._prompt_cache, needed)
