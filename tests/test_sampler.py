@@ -85,6 +85,24 @@ def test_a_shared_prefix_is_computed_once_for_each_adapter(tiny):
     assert sample_all(sampler, requests) == cold
 
 
+def test_replies_are_computed_once_for_as_long_as_they_agree(tiny, monkeypatch):
+    rows, forward = [], tiny.model.head.forward
+    monkeypatch.setattr(tiny.model.head, "forward", lambda x: rows.append(len(x)) or forward(x))
+    adapter = tiny.adapter()
+    requests = [
+        Request(prompt, Sampling(0.1, 8 + seed % 5), seed, adapter)
+        for prompt in ((5, 6, 7), (9, 6, 7))
+        for seed in range(12)
+    ]
+    turns = sample_all(LocalSampler(tiny.model, tiny.compute()), requests)
+    contexts = {turn.ids[:end] for turn in turns for end in range(3, len(turn.ids))}
+    assert 2 * 12 < sum(rows) == len(contexts) < sum(len(turn.sample.tokens) for turn in turns)
+    for request, turn in zip(requests, turns, strict=True):
+        (alone,) = sample_all(LocalSampler(tiny.model, tiny.compute()), [request])
+        assert turn.sample.tokens == alone.sample.tokens
+        assert_close(turn.sample.logprobs, alone.sample.logprobs)
+
+
 def test_requests_for_different_adapters_each_get_their_own(tiny):
     adapters = [None, tiny.adapter(seed=1), tiny.adapter(seed=2)] * 2
     requests = [Request((5, 6, 7), Sampling(0.0, 8), 0, adapter) for adapter in adapters]

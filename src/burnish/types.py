@@ -39,6 +39,7 @@ class Reply:
     thinking: str | None
     finish_reason: FinishReason
     message: Message
+    tool_calls: Sequence[Any] = ()  # none, since a policy takes no tools
 
 
 class Policy(Protocol):

@@ -137,7 +137,7 @@ def _in_tiles(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
 
 def _by_key_head(x: Tensor, keys: Tensor) -> Tensor:
     """[token, head, n] as [key head, each token's heads that share it, n]."""
-    return x.unflatten(1, (keys.shape[1], -1)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(x, 1, (keys.shape[1], -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _store(destination: Tensor, by_key_head: Tensor) -> None:

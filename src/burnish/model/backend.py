@@ -23,7 +23,7 @@ class Decoding(Protocol):
         """For each (slots, count), appends rows that continue those slots, which are then free."""
 
     def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
-        """Feeds each row a token, and returns each row's final hidden state."""
+        """Feeds each row a token, and returns each row's logits for the next one."""
 
     def keep(self, rows: Sequence[int]) -> None:
         """Row `rows[i]` becomes row `i`, and the rest leave. A row stays or takes a free place."""

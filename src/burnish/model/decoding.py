@@ -7,7 +7,7 @@ from torch import Tensor
 
 from burnish.forest import Forest
 from burnish.model.attention import ForestAttention
-from burnish.model.decoder import BlockLora, Decoder
+from burnish.model.decoder import Attend, BlockLora, Decoder
 from burnish.model.lora import Adapter
 from burnish.model.reply_batch import ReplyBatch, grown
 
@@ -51,15 +51,34 @@ class TunedDecoding:
         self._batch.add(self._pool, groups, max_tokens)
 
     def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
+        """Rows that have so far written the same reply go through the layers as one."""
+        device = self._decoder.device
+        nodes = self._batch.follow(tokens)
         positions, attend = self._batch.advance()
-        fed = torch.tensor(tokens, device=self._decoder.device)
-        return self._decoder.forward(fed, positions, self._lora(adapter), attend)
+        fed = torch.tensor(tokens, device=device)
+        row_of = {node: row for row, node in enumerate(nodes)}
+        if len(row_of) == len(nodes):
+            return self._logits(fed, positions, adapter, attend)
+        chosen = torch.tensor(list(row_of.values()), device=device)
+        spread = torch.tensor(nodes, device=device)
+
+        def attend_in_every_row(layer: int, *inputs: Tensor) -> Tensor:
+            return attend(layer, *(x.index_select(0, spread) for x in inputs))[chosen]
+
+        logits = self._logits(fed[chosen], positions[chosen], adapter, attend_in_every_row)
+        return logits.index_select(0, spread)
 
     def keep(self, rows: Sequence[int]) -> None:
         if rows:
             self._batch.keep(rows)
         else:  # gives the memory back, for the learner
             self._batch = ReplyBatch(self._decoder.shape, self._decoder.device)
+
+    def _logits(
+        self, tokens: Tensor, positions: Tensor, adapter: Adapter | None, attend: Attend
+    ) -> Tensor:
+        hidden = self._decoder.forward(tokens, positions, self._lora(adapter), attend)
+        return self._decoder.head.forward(hidden)
 
     def _lora(self, adapter: Adapter | None) -> list[BlockLora]:
         if adapter is not self._adapter:

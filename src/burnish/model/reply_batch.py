@@ -22,6 +22,7 @@ class _Prompt:
 class _Row:
     prompt: _Prompt
     length: int = 0
+    node: int = 0  # the same for rows of one prompt that have written the same tokens
 
 
 class ReplyBatch:
@@ -62,6 +63,13 @@ class ReplyBatch:
                 last = self._prompts[index] = self._prompts[-1]
                 _move(self._prompt_cache, len(self._prompts) - 1, index, last.length)
                 self._prompts.pop()
+
+    def follow(self, tokens: Sequence[int]) -> list[int]:
+        """Moves each row along its token. Returns the rows' nodes, numbered as they first occur."""
+        nodes: dict[tuple[_Prompt, int, int], int] = {}
+        for row, token in zip(self._rows, tokens, strict=True):
+            row.node = nodes.setdefault((row.prompt, row.node, token), len(nodes))
+        return [row.node for row in self._rows]
 
     def advance(self) -> tuple[Tensor, Attend]:
         """Makes room for one more token in each row: its position, and how it attends."""

@@ -165,6 +165,7 @@ def staged(destination: Path) -> Iterator[Path]:
         folder.mkdir()
         yield folder
         for file in folder.iterdir():
+            file.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the user's umask
             _sync(file)
         folder.rename(destination)
     finally:

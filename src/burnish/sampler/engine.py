@@ -82,8 +82,8 @@ class LocalSampler:
         batch = self._scheduler.running
         if not batch:
             return
-        hidden = self._decoding.step([one.next_input for one in batch], batch[0].request.adapter)
-        tokens, logprobs = draw(self._model.head.forward(hidden), batch)
+        logits = self._decoding.step([one.next_input for one in batch], batch[0].request.adapter)
+        tokens, logprobs = draw(logits, batch)
         for generation, token, logprob in zip(batch, tokens, logprobs, strict=True):
             generation.tokens.append(token)
             generation.logprobs.append(logprob)
