@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from burnish import Task
 from burnish.envs.builtin import CITIES, lookup
 
-CONFIG = Path(__file__).parent.parent / "examples/demo.toml"
+CONFIG = Path(__file__).resolve().parent.parent / "examples/demo.toml"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOM_TOKENS = 128
 

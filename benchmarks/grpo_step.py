@@ -17,15 +17,18 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import zlib
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, RANK, LEARNING_RATE = 4, 8, 16, 1e-5
 WORKLOADS = {"256/32": (256, 32), "64/128": (64, 128)}
 REPORT = "step-took"
-OUT_OF_THE_RACE = 1.5  # a TRL setting this much slower than another, at its first step, is dropped
+OUT_OF_THE_RACE = 1.5  # TRL skips a dtype or a setting that proves this much slower than another
+MATRIX_PARAMETERS, BLOCK_PARAMETERS = 134_479_872, 106_168_320  # with and without the head
 NOUNS = ["river", "garden", "letter", "winter", "market", "engine", "island", "doctor", "bridge"]
 # Without these, glibc returns freed tensors to the system and TRL spends half its step on faults.
 RAISED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**31 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
@@ -62,6 +65,29 @@ def make_prompts(count: int, length: int) -> list[list[dict[str, str]]]:
 def reward(task: object, reply: str) -> float:
     """Varies in every group, so that neither side can skip any."""
     return zlib.crc32(reply.encode()) / 2**32
+
+
+def matmul_speeds() -> dict[str, float]:
+    """The best FLOP/s seen in each dtype, on the model's largest block matrix."""
+    import torch
+
+    from burnish.model.kernels import KERNELS
+
+    speeds = {}
+    for name in ("float32", "bfloat16"):
+        dtype, times = getattr(torch, name), []
+        x, weight = torch.ones(256, 576, dtype=dtype), torch.ones(3072, 576, dtype=dtype)
+        for kernel in KERNELS.values():
+            if kernel.runs_on(x.device, dtype):
+                times += timeit.repeat(partial(kernel(weight).forward, x), number=1, repeat=30)
+        speeds[name] = 2 * len(x) * weight.numel() / min(times)
+    return speeds
+
+
+def floor_seconds(prompt: int, reply: int, speed: float) -> float:
+    """Three passes (sample, forward, backward) over the distinct tokens, and nothing else."""
+    weights_used = PROMPTS * (prompt * BLOCK_PARAMETERS + GROUP * reply * MATRIX_PARAMETERS)
+    return 3 * 2 * weights_used / speed
 
 
 def end_turn(seconds: float) -> None:
@@ -202,26 +228,32 @@ def compare(workload: str, steps: int, trl_settings: list[str]) -> None:
     best = min(statistics.median(side.seconds) for side in theirs)
     speed = best / statistics.median(ours.seconds)
     memory = ours.gigabytes / min(side.gigabytes for side in theirs)
-    print(f"{workload:8}{speed:.1f}x as fast as TRL's best, in {memory:.0%} of its memory\n")
+    print(f"{workload:8}{speed:.1f}x as fast as TRL's best, in {memory:.0%} of its memory")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help="prompt/reply tokens")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
-    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
+    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, help="the settings to try")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    for workload in args.workloads:
-        if not args.side:
-            compare(workload, args.steps, args.trl)
-            continue
+    if args.side:
         with tempfile.TemporaryDirectory() as folder:
-            job = (*WORKLOADS[workload], args.steps + 1, Path(folder))
-            if args.side == "burnish":
-                burnish_steps(*job)
-            else:
-                trl_steps(*job, args.side)
+            job = (*WORKLOADS[args.workloads[0]], args.steps + 1, Path(folder))
+            return burnish_steps(*job) if args.side == "burnish" else trl_steps(*job, args.side)
+    speeds = matmul_speeds()
+    print("matrix products:", ", ".join(f"{k} {v / 1e9:.0f} GFLOP/s" for k, v in speeds.items()))
+    peak = max(speeds.values())
+    contenders = [
+        name for name, (dtype, _) in TRL_SETTINGS.items() if speeds[dtype] * OUT_OF_THE_RACE > peak
+    ]
+    for workload in args.workloads:
+        print(
+            f"\n{workload:8}{'matmul floor':24}{floor_seconds(*WORKLOADS[workload], peak):6.1f} s"
+        )
+        compare(workload, args.steps, args.trl or contenders)
+    return None
 
 
 if __name__ == "__main__":
