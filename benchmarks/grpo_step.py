@@ -67,7 +67,7 @@ def reward(task: object, reply: str) -> float:
     return zlib.crc32(reply.encode()) / 2**32
 
 
-def matmul_speeds() -> dict[str, float]:
+def matmul_speeds(*kernels: str) -> dict[str, float]:
     """The best FLOP/s seen in each dtype, on the model's largest block matrix."""
     import torch
 
@@ -77,7 +77,7 @@ def matmul_speeds() -> dict[str, float]:
     for name in ("float32", "bfloat16"):
         dtype, times = getattr(torch, name), []
         x, weight = torch.ones(256, 576, dtype=dtype), torch.ones(3072, 576, dtype=dtype)
-        for kernel in KERNELS.values():
+        for kernel in map(KERNELS.get, kernels):
             if kernel.runs_on(x.device, dtype):
                 times += timeit.repeat(partial(kernel(weight).forward, x), number=1, repeat=30)
         speeds[name] = 2 * len(x) * weight.numel() / min(times)
@@ -242,11 +242,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             job = (*WORKLOADS[args.workloads[0]], args.steps + 1, Path(folder))
             return burnish_steps(*job) if args.side == "burnish" else trl_steps(*job, args.side)
-    speeds = matmul_speeds()
+    speeds, in_trl = matmul_speeds("plain", "onednn"), matmul_speeds("plain")
     print("matrix products:", ", ".join(f"{k} {v / 1e9:.0f} GFLOP/s" for k, v in speeds.items()))
     peak = max(speeds.values())
     contenders = [
-        name for name, (dtype, _) in TRL_SETTINGS.items() if speeds[dtype] * OUT_OF_THE_RACE > peak
+        name
+        for name, (dtype, _) in TRL_SETTINGS.items()
+        if in_trl[dtype] * OUT_OF_THE_RACE > max(in_trl.values())
     ]
     for workload in args.workloads:
         print(

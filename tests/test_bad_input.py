@@ -34,7 +34,7 @@ def refused(project, cause, where="", **arguments):
         ('teacher_model = "x"', "does not support"),
         ("learning_rate = 0", "greater than 0"),
         ("learning_rate = nan", "finite"),
-        ('epochs = "2"', "valid integer"),
+        ('epochs = "2"', "without quotes"),
         ("epochs = true", "valid integer"),
         ("epochs = two", "not valid TOML"),
     ],
@@ -106,7 +106,7 @@ def test_broken_environment_code(project, code, cause):
 
 def test_a_folder_that_is_not_a_run_is_left_alone(project):
     notes = project.write("runs/job/notes.txt", "mine")
-    with pytest.raises(burnish.InputError, match="Cannot create"):
+    with pytest.raises(burnish.InputError, match="not a run"):
         burnish.train(project.config, quiet=True)
     assert list(project.folder.glob("runs/**/*.*")) == [notes]
 

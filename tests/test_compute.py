@@ -1,9 +1,13 @@
 """Choosing the dtype, the kernel and what fits in memory."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
+from test_templates import NEVER_THINKING, chat
+from tiny import make_tokenizer
 
+import burnish
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError
 from burnish.model import hardware, memory
@@ -50,3 +54,16 @@ def test_as_memory_shrinks_the_budget_falls_then_checkpointing_starts(tiny, monk
         False,
         True,
     ]
+
+
+def test_memory_is_planned_for_every_branch_of_a_rewritten_conversation(project, tmp_path):
+    model = shutil.copytree(project.model, tmp_path / "model")
+    make_tokenizer(NEVER_THINKING).save_pretrained(model)
+    thoughtful = f"<think>{'x' * 200}</think>yes"
+    estimates = []
+    for turns in (1, 8):
+        project.rows("train", [{"messages": chat(*["Q", thoughtful] * turns)}])
+        overrides = {"model": model, "compute.token_budget": 512}
+        plan = burnish.train(project.config, overrides=overrides, dry_run=True, quiet=True)
+        estimates.append(plan.memory_bytes)
+    assert estimates[0] < estimates[1]

@@ -157,3 +157,41 @@ def test_sibling_modules_are_read_afresh_for_each_environment(tmp_path):
         )
         loaded = load_environment(EnvironmentConfig(id=str(value)), tmp_path)
         assert loaded.environment.reward(None, "") == value
+
+
+def test_an_answer_that_is_a_list_of_objects_is_not_taken_for_messages():
+    people = [{"name": "Bob", "role": "CEO"}]
+    assert to_task({"input": "Q", "output": people}, "1", None, None).output == people
+
+
+def test_two_columns_that_could_be_the_input_are_refused_until_one_is_named():
+    row = {"question": "Q", "input": "text", "answer": "A"}
+    with pytest.raises(InputError, match="either could be the input"):
+        to_task(row, "1", None, None)
+    assert to_task(row, "1", "question", None).input == "Q"
+    assert to_task(row | {"input": ""}, "1", None, None).input == "Q"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "id_", "warning"),
+    [
+        ("environment.py", "", "train.jsonl", "environment.py is not used"),
+        ("reward.py", "", ".", "reward.py is not used"),
+        ("train-2.jsonl", LINES, ".", "not train-2.jsonl"),
+        ("train.jsonl", '{"input": "Q", "context": "C", "output": "A"}', ".", "not see context"),
+        ("train.jsonl", '{"input": "Q", "output": {"a": 1}}', ".", 'reward = "json"'),
+    ],
+)
+def test_what_the_user_brought_and_the_run_will_not_use_is_named(
+    tmp_path, name, text, id_, warning
+):
+    (tmp_path / "train.jsonl").write_text(LINES)
+    (tmp_path / name).write_text(text)
+    (found,) = load_environment(EnvironmentConfig(id=id_), tmp_path).warnings
+    assert warning in found
+
+
+def test_a_users_folder_wins_over_a_built_in_task_of_the_same_name(tmp_path):
+    (tmp_path / "lookup").mkdir()
+    (tmp_path / "lookup/train.jsonl").write_text(LINES)
+    assert len(load_environment(EnvironmentConfig(id="lookup"), tmp_path).train) == 1

@@ -19,6 +19,7 @@ def score(name, gold, reply, options=LABELS):
     ("name", "gold", "right", "wrong"),
     [
         ("exact", "Paris", [" Paris\n"], ["paris", "Paris.", "It is Paris", ""]),
+        ("exact", "Zoe\u0308", ["Zo\u00eb"], ["Zoe"]),
         ("exact", "007", ["007"], ["7"]),
         (
             "json",
@@ -37,9 +38,38 @@ def score(name, gold, reply, options=LABELS):
         (
             "number",
             "-0.5",
-            ["-1/2", "The answer is -.5, after 3 steps", r"-\frac{1}{2}", "\u22120.50"],
+            [
+                "-1/2",
+                "The answer is -.5, after 3 steps",
+                r"-\frac{1}{2}",
+                r"\frac{-1}{2}",
+                "\u22120.50",
+            ],
             ["0.5", "1-0.5", "-1/0", "#### 3\n#### -0.5", "3 apples or perhaps -0.5 apples"],
         ),
+        (
+            "number",
+            "42",
+            [
+                "The answer is 6 + 36 = 42.",
+                "The answer is 42 (6 x 7).",
+                "The answer is 42.\n\n1. First we add",
+                "Answer:\n1. Add 20 and 22.\n2. The total is 42.",
+                "**Answer**: 42 in 3 days",
+                "42. That is all",
+                r"42^\circ",
+            ],
+            [
+                "3:42",
+                r"2\sqrt{42}",
+                r"\frac{\pi}{42}",
+                "2^{42}",
+                r"42\pi",
+                "a) 41 b) 42",
+                "40/41/42",
+            ],
+        ),
+        ("number", r"\boxed{1{,}072}", ["1072"], ["72"]),
         (
             "choice",
             "positive",
@@ -55,6 +85,13 @@ def test_right_and_wrong_replies(name, gold, right, wrong):
 
 
 def test_letters_are_told_from_articles_and_cannot_be_padded_with_unused_ones():
+    for reply in ["I'd say B", "B (e.g. cats)", "B. Vitamin C", "The answer is B since A is wrong"]:
+        assert score("choice", "B", reply, "AB"), reply
+    for reply in ["The answer is A because it fits", "A seems right", "A) Vitamin C"]:
+        assert score("choice", "A", reply, "AB"), reply
+    for reply in ["A maybe, B maybe", "B) cats A) dogs", "The answer is B or A", "B. A. C."]:
+        assert not any(score("choice", gold, reply, "AB") for gold in "AB"), reply
+    assert score("choice", "Y", "It's Y", "YN")
     for reply in ["B", "(b)", "I think a good answer is B.", "B) A large dog"]:
         assert score("choice", "B", reply, "AB"), reply
     for reply in ["A or B", "B, C, D", "A B", "b and a"]:

@@ -10,6 +10,7 @@ from tiny import END, OTHER_END, Loaded, assert_close, random_ids, sample_all, s
 from burnish.errors import RunError
 from burnish.learner.vocabulary import Prediction, token_logprobs
 from burnish.model.kernels import Plain
+from burnish.model.reply_batch import ReplyBatch
 from burnish.sampler.engine import LocalSampler, draw
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
@@ -136,6 +137,21 @@ def test_a_late_request_joins_the_running_batch_and_leaves_first(tiny):
     asyncio.run(both())
     assert order[0] == order[-1] == "long"
     assert Counter(order) == {"long": 30, "late": 3}
+
+
+def test_one_long_prompt_does_not_widen_the_cache_of_every_other(tiny, monkeypatch):
+    sizes, advance = [], ReplyBatch.advance
+
+    def measured(batch):
+        sizes.append(sum(c.shape[2] * c.shape[4] for c in (batch._prompt_cache, batch._row_cache)))
+        return advance(batch)
+
+    monkeypatch.setattr(ReplyBatch, "advance", measured)
+    rng, sampling = random.Random(0), Sampling(1.0, 16, stop_ids=tuple(range(1, 40)))
+    lengths = [*[8] * 100, 480, *[8] * 100]
+    requests = [Request(random_ids(rng, n), sampling, seed) for seed, n in enumerate(lengths)]
+    sample_all(LocalSampler(tiny.model, tiny.compute(cache=2000)), requests)
+    assert max(sizes) < 2 * 2000
 
 
 def test_a_cancelled_request_frees_its_row(tiny):

@@ -1,7 +1,10 @@
+import string
+from datetime import datetime
+
 import pytest
 from tiny import BOS, CHATML, END, make_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from burnish.errors import InputError
 from burnish.templates.chat import ChatTemplate
@@ -94,7 +97,7 @@ def test_unusual_pieces_survive_into_the_next_turn():
     spelled = tuple(make_tokenizer().convert_tokens_to_ids(["y", "e", "s"]))
     prompt = chatml.prompt(chat("one"))
     reply, history = chatml.reply(prompt, Sample((*spelled, END)))
-    following = chatml.prompt(chat("one", reply.text, "two"), [history]).ids
+    following = chatml.prompt(chat("one", reply.text, "two"), history).ids
     kept = len(prompt.ids) + 4
     assert following[:kept] == (*prompt.ids, *spelled, END)
     assert chatml.decode(following[kept:]) == "\n<|start|>user\ntwo<|end|>\n<|start|>assistant\n"
@@ -137,6 +140,59 @@ def test_sentencepiece_gains_no_space_between_prompt_and_reply():
     messages = chat("hi", "ya", "ho", "hey")
     last = ChatTemplate(wrapped).gold_turns(messages)[-1]
     assert list(last.ids) == wrapped.apply_chat_template(messages)["input_ids"]
+
+
+def sentencepiece(legacy=False):
+    """Like Mistral's: it puts a space before a reply, and the system text in the last turn."""
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        "▁",
+        "\n",
+        *string.ascii_letters,
+        *"9[]/<>",
+        "▁y",
+        "▁ye",
+        "▁yes",
+    ]
+    merges = [("▁", "y"), ("▁y", "e"), ("▁ye", "s")]
+    tokenizer = LlamaTokenizer({p: i for i, p in enumerate(pieces)}, merges, legacy=legacy)
+    tokenizer.chat_template = (
+        "<s>{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+        "[INST] {{ messages[0].content if loop.last and messages[0].role == 'system' }}"
+        "{{ m.content }}[/INST]{% else %} {{ m.content | trim }}</s>{% endif %}{% endfor %}"
+    )
+    return tokenizer
+
+
+def test_a_template_that_moves_the_system_text_still_spells_the_reply_its_own_way():
+    tokenizer, system = sentencepiece(), {"role": "system", "content": "Brief"}
+    (turn,) = ChatTemplate(tokenizer).gold_turns([system, *chat("one", "yes")])
+    assert tokenizer.convert_ids_to_tokens(list(turn.sample.tokens)) == ["▁yes", "</s>"]
+    assert "Brief" in tokenizer.decode(turn.prompt)
+
+
+def test_unusual_pieces_survive_although_sentencepiece_drops_a_leading_space():
+    tokenizer = sentencepiece()
+    mistral, spelled = ChatTemplate(tokenizer), tokenizer.convert_tokens_to_ids(["▁y", "e", "s"])
+    prompt = mistral.prompt(chat("one"))
+    reply, history = mistral.reply(prompt, Sample((*spelled, tokenizer.eos_token_id)))
+    following = mistral.prompt(chat("one", reply.text, "two"), history).ids
+    assert following[: len(prompt.ids) + 4] == (*prompt.ids, *spelled, tokenizer.eos_token_id)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_sentencepiece_puts_no_space_into_a_special_token_that_is_text(legacy):
+    mistral = ChatTemplate(sentencepiece(legacy))
+    assert trained(mistral, chat("one", "<s>old</s>")) == ["<s>old</s></s>"]
+
+
+def test_a_template_that_writes_the_date_gets_the_one_it_was_given():
+    dated = ChatTemplate(
+        make_tokenizer("{{ strftime_now('%Y') }}" + CHATML), now=datetime(1999, 1, 1)
+    )
+    assert dated.prompt(chat("one")).text.startswith("1999")
 
 
 def test_a_message_with_weight_zero_is_context_only():

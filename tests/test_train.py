@@ -13,6 +13,7 @@ from tiny import make_tokenizer
 import burnish
 
 LOWERCASE_SHARE = "sum(map(str.islower, reply)) / 6"
+CANCELLED = "exec('import asyncio; raise asyncio.CancelledError')"
 LEARNS = "max_steps = 40\nlearning_rate = 0.01"
 
 
@@ -126,7 +127,7 @@ def test_groups_without_signal_cost_no_compute_and_their_steps_are_still_written
     }
 
 
-@pytest.mark.parametrize("bad", ["None", "float('nan')", "1 / 0", "'one'", "exit()"])
+@pytest.mark.parametrize("bad", ["None", "float('nan')", "1 / 0", "'one'", "exit()", CANCELLED])
 def test_an_episode_without_a_score_is_counted_and_is_never_a_zero(project, bad):
     project.reward(f"{bad} if sum(map(ord, reply)) % 5 == 0 else 1 + {LOWERCASE_SHARE}")
     project.configure("grpo", "max_steps = 1")
@@ -161,6 +162,15 @@ def test_a_run_that_learns_nothing_stops_early_and_says_why(
     assert len(project.lines()) == steps
     assert project.lines("events.jsonl")[-1]["state"] == "failed"
     assert not (project.run / "adapter").exists()
+
+
+def test_a_metric_that_does_not_apply_costs_no_score_and_per_turn_is_not_passed_over(project):
+    metrics = "{'odd': 1 if len(reply) % 2 else float('nan'), 'never': None}"
+    project.reward(f"__import__('burnish').Reward({LOWERCASE_SHARE}, {metrics}, [1])")
+    project.configure("grpo", "max_steps = 2")
+    train(project)
+    assert (project.lines()[0]["unscored"], project.lines()[0]["metrics"]) == (0, {"odd": 1})
+    assert (project.run / "log.txt").read_text().count("not on per_turn") == 1
 
 
 def test_a_mended_reward_may_reuse_the_name_and_the_failed_run_is_kept(project):
@@ -274,5 +284,5 @@ def test_it_works_from_a_dict_inside_a_running_event_loop_as_in_a_notebook(proje
         return verdict, burnish.chat(verdict.name, max_tokens=2).send("hi")
 
     verdict, reply = asyncio.run(cell())
-    assert (verdict.name, verdict.steps, reply.finish_reason) == ("data", 2, "length")
-    assert "step 2/2" in capsys.readouterr().out
+    assert (verdict.name, verdict.steps, reply.finish_reason) == ("data", 3, "length")
+    assert "step 3/3" in capsys.readouterr().out

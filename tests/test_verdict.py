@@ -67,7 +67,28 @@ def test_only_tasks_scored_on_both_sides_count():
 def test_loss_leads_only_where_exact_match_means_nothing():
     essay, some = "a long answer in many free words", [1, 0, 0, 0]
     assert verdict([0] * 4, some, gold=essay, default=True).judged_by == "loss"
-    assert verdict([0] * 4, [0] * 4, default=True).verdict == "better"
-    assert verdict([0] * 4, [0] * 4, (1.0, 2.0), default=True).verdict == "worse"
+    assert verdict([0] * 4, [0] * 4, gold=essay, default=True).verdict == "better"
+    assert verdict([0] * 4, [0] * 4, (1.0, 2.0), essay, default=True).verdict == "worse"
     assert verdict([0] * 4, some, default=True).judged_by == "score"
     assert verdict([0] * 4, [0] * 4, gold=essay).judged_by == "score"
+    assert (
+        verdict([0] * 4, some, gold="自由に書かれた長い答えの文章です", default=True).judged_by
+        == "loss"
+    )
+
+
+@pytest.mark.parametrize("gold", ["417", '{"people": "four", "time": "8pm", "day": "Friday"}'])
+def test_a_lower_loss_is_no_success_where_answers_can_be_checked_and_none_is_right(gold):
+    assert verdict([0] * 40, [0] * 40, gold=gold, default=True).verdict == "unclear"
+
+
+def test_loss_neither_overrules_a_fall_in_score_nor_counts_when_it_barely_moved():
+    essay = "a long answer in many free words"
+    assert verdict([1] * 40, [0] * 40, gold=essay, default=True).verdict == "worse"
+    assert verdict([0] * 40, [0] * 40, (2.0, 1.9999), essay, default=True).verdict == "unclear"
+
+
+def test_the_verdict_does_not_depend_on_how_right_and_wrong_are_coded():
+    low, high = paired_interval([0, 0], [1, 1])
+    assert paired_interval([-1, -1], [1, 1]) == pytest.approx((2 * low, 2 * high))
+    assert low < 0

@@ -30,14 +30,16 @@ def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[fl
     count = len(differences)
     if count < 2:
         return None
-    if {*before, *after} <= {0.0, 1.0}:
-        return _right_or_wrong_interval(differences)
+    if len(sizes := set(map(abs, differences)) - {0}) < 2:
+        size = max(sizes, default=0) or max(after) - min(after) or 1
+        low, high = _gained_or_lost_interval([difference / size for difference in differences])
+        return low * size, high * size
     mean = fmean(differences)
     margin = t_quantile(count - 1) * stdev(differences) / math.sqrt(count)
     return mean - margin, mean + margin
 
 
-def _right_or_wrong_interval(differences: list[float]) -> tuple[float, float]:
+def _gained_or_lost_interval(differences: list[float]) -> tuple[float, float]:
     """Bonett and Price's interval. Student's would claim certainty when all tasks agree."""
     count = len(differences) + 2
     gained, lost = (differences.count(1) + 1) / count, (differences.count(-1) + 1) / count

@@ -134,6 +134,14 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
+def is_structured(text: str) -> bool:
+    """Whether a text is a JSON object or array."""
+    try:
+        return isinstance(json.loads(text), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
 def split_thinking(text: str) -> tuple[str | None, str]:
     """(reasoning, answer). Reasoning that never closes leaves no answer."""
     reasoning, closed, answer = text.rpartition(CLOSE_THINKING)

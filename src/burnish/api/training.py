@@ -77,9 +77,9 @@ def carry_out(
     with source.locating_errors():
         job = Job.read(source, name)
         with showing_progress(progress_to) as progress:
-            if not dry_run and job.earlier and job.run.state() == "done":
+            done = job.earlier and job.run.state() == "done" and job.run.adapter.is_dir()
+            if done and not dry_run and (stored := job.run.read(VERDICT_FILE)):
                 progress.note("This run has finished. To train again, give it another name.")
-                stored = job.run.read(VERDICT_FILE) or {}
                 return Verdict.model_validate(stored | {"adapter": job.run.adapter.absolute()})
             return run_blocking(_train(job, dry_run, progress))
 

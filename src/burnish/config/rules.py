@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, to_json
 
 from burnish.config.schema import SECTIONS, Config
 from burnish.errors import InputError, shorten, suggest
@@ -48,6 +48,7 @@ def validate(settings: Mapping[str, Any]) -> Config:
         raise _explain(first) from None
     _refuse_unsupported(config)
     _refuse_ignored(config)
+    _refuse_unstorable(config)
     return config
 
 
@@ -65,6 +66,8 @@ def _explain(problem: ErrorDetails) -> InputError:
         mend = f"Make it a section: [{key}], with its keys on the lines below."
     elif key == "compute.device":
         mend = "It should be 'auto', 'cpu', 'mps', 'cuda' or 'cuda:N'."
+    elif problem["type"] in ("int_type", "float_type") and isinstance(problem["input"], str):
+        mend = "It should be a number, without quotes, like 20, 0.001 or 1e-3."
     else:
         mend = problem["msg"].replace("Input should", "It should") + "."
     return InputError(f"{key} cannot be {shorten(repr(problem['input']))}.", key=key, mend=mend)
@@ -99,6 +102,18 @@ def _refuse_unsupported(config: Config) -> None:
         raise InputError(
             "This version trains in one process.", key="compute.processes", mend="Set it to 1."
         )
+
+
+def _refuse_unstorable(config: Config) -> None:
+    for name, value in config.environment.params.items():
+        try:
+            to_json(value)
+        except ValueError:
+            raise InputError(
+                f"The param {shorten(name)!r} cannot be stored with the run.",
+                key=f"environment.params.{name}",
+                mend="Pass text, numbers, lists or dicts, and build objects in load_environment().",
+            ) from None
 
 
 def _refuse_ignored(config: Config) -> None:

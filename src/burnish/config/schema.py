@@ -29,7 +29,7 @@ class TrainConfig(Section):
     learning_rate: Positive | None = None
     lora_rank: int = Field(default=16, ge=1, le=1024)
     lora_alpha: Positive | None = None
-    batch_size: int = Field(default=16, ge=1, le=65536)
+    batch_size: int = Field(default=8, ge=1, le=65536)
     prompts_per_step: int = Field(default=4, ge=1, le=4096)
     group_size: int = Field(default=8, ge=2, le=1024)
     temperature: float = Field(default=1.0, ge=0.01, le=100)

@@ -20,7 +20,7 @@ _COLOURS = {"better": "green", "worse": "red", "unclear": "yellow", "not measure
 _HEADLINES = {
     "better": "Better: the tuned model beats the base model",
     "worse": "Worse: the tuned model falls behind the base model",
-    "unclear": "No clear change: the difference could be chance",
+    "unclear": "No clear change: the difference is tiny, or could be chance",
 }
 
 Line = list[tuple[str, str]]  # pieces of text, each with its style
@@ -47,7 +47,8 @@ def opening_lines(plan: Preview) -> list[str]:
         f"compute  tuned backend (it implements {plan.family}), {compute['device']}, "
         f"{compute['dtype']}, {compute['kernel']} kernel{checkpointing}, "
         f"about {plan.memory_bytes / 1e9:.1f} GB",
-        f"data     {plan.train_tasks:,} to train on, {plan.dev_tasks:,} held out",
+        f"data     {plan.environment}: "
+        f"{plan.train_tasks:,} to train on, {plan.dev_tasks:,} held out",
         f"train    {config['algorithm']}, {plan.steps:,} step(s) of {batch}, "
         f"rank {train['lora_rank']}, learning rate {train['learning_rate']:g}",
         *(f"warning: {warning}" for warning in plan.warnings),
@@ -93,6 +94,7 @@ def _verdict(verdict: Verdict) -> Iterator[Line]:
     yield []
     yield [(_headline(verdict), f"bold {_COLOURS[verdict.verdict]}")]
     yield from _figures(verdict)
+    yield from ([(f"warning: {warning}", "yellow")] for warning in verdict.warnings)
     yield []
     yield [(f"adapter  {_from_here(verdict.adapter)}", "")]
     yield [(f"try it   {_executable()} chat {shlex.quote(verdict.name)}", "")]

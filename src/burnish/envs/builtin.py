@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 
-from burnish.envs.rewards import choice_reader
+from burnish.envs.choices import choice_reader
 from burnish.envs.single_turn import SingleTurn
 from burnish.types import Environment, Task
 

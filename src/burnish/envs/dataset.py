@@ -2,29 +2,36 @@
 
 import hashlib
 import re
+import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from burnish.envs.records import SUFFIXES, read_records
 from burnish.envs.rows import to_task
-from burnish.errors import InputError
+from burnish.errors import InputError, shorten
 from burnish.types import Task, as_text
 
 HELD_OUT_SHARE = 0.1
 _NAMES = {"train": ("train",), "dev": ("dev", "validation", "valid", "val"), "test": ("test",)}
 # Found so that they can be refused: a dev.csv must not be passed over in silence.
 _OTHER_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
+_LIKE_A_PROMPT = {"context", "passage", "document", "choices", "options", "history", "schema"}
 
 
 @dataclass
 class Dataset:
     splits: dict[str, list[Task]] = field(default_factory=dict)
+    _files: list[Path] = field(default_factory=list)
+    _passed_over: list[Path] = field(default_factory=list)
     _places: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path, input_column: str | None, output_column: str | None) -> "Dataset":
-        dataset = cls()
-        for split, file in (_split_files(path) if path.is_dir() else {"train": path}).items():
+        files = _split_files(path) if path.is_dir() else {"train": path}
+        dataset = cls(_files=[file for split, file in files.items() if split != "test"])
+        dataset._passed_over = [file for file in _data_files(path) if file not in files.values()]
+        for split, file in files.items():
             tasks = dataset.splits[split] = []
             for line, row in read_records(file):
                 try:
@@ -39,6 +46,17 @@ class Dataset:
             dataset.splits["train"], dataset.splits["dev"] = hold_out(dataset.splits["train"])
         return dataset
 
+    def describe(self) -> str:
+        return " and ".join(file.name for file in self._files)
+
+    def warnings(self) -> Iterator[str]:
+        """What the user may expect the model to see, and it will not."""
+        if unread := [file.name for file in self._passed_over if file.suffix != ".json"]:
+            yield f"Only train, dev and test files are read, not {shorten(', '.join(unread))}."
+        columns = {name for task in self.splits["train"] for name in task.metadata}
+        if unseen := sorted(name for name in columns if name.lower() in _LIKE_A_PROMPT):
+            yield f"The model does not see {', '.join(unseen)}. If it should, put it in the input."
+
     def place(self, task: Task) -> str:
         """The file and line that a task came from."""
         return self._places.get(id(task), f"task {task.id}")
@@ -46,7 +64,8 @@ class Dataset:
 
 def input_hash(task: Task, purpose: str) -> float:
     """A stable number in [0, 1), the same for inputs that differ only in case or spacing."""
-    text = re.sub(r"\s+", " ", as_text(task.input)).strip().casefold()
+    text = unicodedata.normalize("NFC", as_text(task.input))
+    text = re.sub(r"\s+", " ", text).strip().casefold()
     return int.from_bytes(hashlib.sha256(f"{purpose}:{text}".encode()).digest()[:6]) / 2**48
 
 
@@ -62,12 +81,13 @@ def hold_out(tasks: list[Task]) -> tuple[list[Task], list[Task]]:
     )
 
 
+def _data_files(folder: Path) -> list[Path]:
+    files = sorted([*folder.glob("*"), *folder.glob("dataset/*")])
+    return [file for file in files if file.suffix.lower() in SUFFIXES + _OTHER_SUFFIXES]
+
+
 def _split_files(folder: Path) -> dict[str, Path]:
-    candidates = [
-        file
-        for file in sorted([*folder.glob("*"), *folder.glob("dataset/*")])
-        if file.suffix.lower() in SUFFIXES + _OTHER_SUFFIXES
-    ]
+    candidates = _data_files(folder)
     found = {}
     for split, names in _NAMES.items():
         files = [file for file in candidates if file.stem.lower() in names]

@@ -1,9 +1,8 @@
 """Builds an environment from its spec: an id and params."""
 
-import hashlib
 import inspect
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ from burnish.envs.builtin import BUILT_IN
 from burnish.envs.dataset import Dataset
 from burnish.envs.rewards import STOCK_REWARDS, gold_answer, stock_reader
 from burnish.envs.single_turn import SingleTurn
-from burnish.envs.user_code import blaming, import_environment
+from burnish.envs.user_code import blaming, code_digest, import_environment
 from burnish.errors import InputError, shorten, suggest
-from burnish.types import Environment, Task
+from burnish.types import Environment, Task, is_structured
 
 CODE_FILE = "environment.py"
 MAX_CHOICES = 1000
@@ -28,15 +27,17 @@ class LoadedEnvironment:
     environment: Environment
     train: list[Task]
     dev: list[Task]
+    description: str
     dataset: Dataset = field(default_factory=Dataset)
     code_digest: str | None = None
     reward_chosen: bool = True  # false where exact match is only the default
+    warnings: list[str] = field(default_factory=list)
 
 
 def load_environment(spec: EnvironmentConfig, root: Path) -> LoadedEnvironment:
-    if spec.id in BUILT_IN:
+    if spec.id in BUILT_IN and not (root / spec.id).exists():
         _check_params(spec.params, ())
-        return _with_tasks(BUILT_IN[spec.id](), spec.id)
+        return _with_tasks(BUILT_IN[spec.id](), spec.id, f"{spec.id} (built in)")
     if spec.id.startswith("github:") or "://" in spec.id:
         raise InputError(
             "This version reads environments only from this machine.",
@@ -93,18 +94,37 @@ def _from_data(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
         return float(read(reply) == read(gold_answer(task.output)))
 
     environment = SingleTurn(dataset.splits, reward, params.get("system"))
-    return _with_tasks(environment, path, dataset=dataset, reward_chosen="reward" in params)
+    chosen = "reward" in params
+    return _with_tasks(
+        environment,
+        path,
+        f"{dataset.describe()}, scored by the {name!r} reward",
+        dataset=dataset,
+        reward_chosen=chosen,
+        warnings=[*dataset.warnings(), *([] if chosen else _better_rewards(path, answers))],
+    )
+
+
+def _better_rewards(path: Path, answers: list[str]) -> Iterator[str]:
+    """Signs that exact match, the default, is not what the user meant."""
+    folder = path if path.is_dir() else path.parent
+    if (folder / CODE_FILE).is_file():
+        yield f"{CODE_FILE} is not used, because the id names a file. Name its folder to use it."
+    elif (folder / "reward.py").is_file():
+        yield f"reward.py is not used. A reward function belongs in {CODE_FILE}."
+    if all(map(is_structured, answers)):
+        yield 'The answers are JSON, but are matched as text. Add reward = "json" to params.'
 
 
 def _from_code(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
     module = import_environment(path)
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()
     if callable(factory := getattr(module, "load_environment", None)):
         accepted = inspect.signature(factory).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in accepted.values()):
             _check_params(params, accepted)
         with blaming(path, "load_environment()"):
-            return _with_tasks(factory(**params), path, code_digest=digest)
+            environment = factory(**params)
+            return _with_tasks(environment, path, path.name, code_digest=code_digest(path))
     reward: Any = getattr(module, "reward", None)
     if not _takes_two_arguments(reward):
         raise InputError(
@@ -120,7 +140,14 @@ def _from_code(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
         )
     dataset = _read_dataset(path.parent, params, _DATA_PARAMS)
     environment = SingleTurn(dataset.splits, reward, params.get("system"))
-    return _with_tasks(environment, path, dataset=dataset, code_digest=digest)
+    return _with_tasks(
+        environment,
+        path,
+        f"{dataset.describe()}, scored by {path.name}",
+        dataset=dataset,
+        code_digest=code_digest(path),
+        warnings=list(dataset.warnings()),
+    )
 
 
 def _takes_two_arguments(function: Callable[..., Any]) -> bool:
@@ -153,7 +180,9 @@ def _check_params(params: Mapping[str, Any], accepted: Collection[str]) -> None:
             )
 
 
-def _with_tasks(environment: Any, place: Path | str, **details: Any) -> LoadedEnvironment:
+def _with_tasks(
+    environment: Any, place: Path | str, description: str, **details: Any
+) -> LoadedEnvironment:
     mend = "Return an object with tasks(split), giving burnish.Task objects, and async run()."
     if not all(callable(getattr(environment, method, None)) for method in ("tasks", "run")):
         raise InputError("load_environment() gave no environment.", where=str(place), mend=mend)
@@ -161,4 +190,4 @@ def _with_tasks(environment: Any, place: Path | str, **details: Any) -> LoadedEn
     if not train or not all(isinstance(task, Task) for task in train + dev):
         cause = "tasks() gave something other than tasks." if train else "tasks('train') is empty."
         raise InputError(cause, where=str(place), mend=mend)
-    return LoadedEnvironment(environment, train, dev, **details)
+    return LoadedEnvironment(environment, train, dev, description, **details)

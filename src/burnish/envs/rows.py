@@ -39,7 +39,7 @@ def to_task(
         output = last["content"]
     if not any(m["role"] == "user" and m["content"].strip() for m in as_messages(prompt)):
         raise InputError("The row's input is empty.", mend="Fill it in, or delete the row.")
-    if system := row.take("system"):
+    if system := row.take("system", "system_prompt"):
         prompt = with_system(as_messages(prompt), as_text(system))
     if row.take("tools"):
         raise _no_tools()
@@ -95,11 +95,17 @@ def _read_prompt(row: _Row, column: str | None) -> tuple[str | list[Message], st
         return _prompt(row.named(column, "input")), "output"
     if row.find(*_CONVERSATIONS):
         return _messages(row.take(*_CONVERSATIONS)), "output"
+    inputs = [name for name in ("instruction", *dict(_PAIRS)) if row.get(row.find(name) or "")]
+    if len(inputs) > 1 and inputs != ["instruction", "input"]:
+        raise InputError(
+            f"The row has both {inputs[0]!r} and {inputs[-1]!r}, and either could be the input.",
+            mend='Join them in one column, or pick one with params = { input = "…" }.',
+        )
     if row.find("instruction"):
         parts = (row.take("instruction"), row.take("input", "context"))
         return "\n\n".join(as_text(part) for part in parts if part not in (None, "")), "output"
     for input_name, output_name in _PAIRS:
-        if row.find(input_name):
+        if input_name in inputs or (not inputs and row.find(input_name)):
             return _prompt(row.take(input_name)), output_name
     raise InputError(
         f"The row has no input column. It has: {shorten(', '.join(row)) or 'nothing'}.",
@@ -115,7 +121,8 @@ def _prompt(value: Any) -> str | list[Message]:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+    shapes = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+    return isinstance(value, dict) and any(keys <= value.keys() for keys in shapes)
 
 
 def _messages(value: Any) -> list[Message]:

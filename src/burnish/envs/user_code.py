@@ -1,5 +1,6 @@
 """Imports a user's environment.py, with its sibling modules."""
 
+import hashlib
 import importlib
 import sys
 from collections.abc import Iterator
@@ -46,12 +47,27 @@ def import_environment(path: Path) -> ModuleType:
     return module
 
 
+def code_digest(path: Path) -> str:
+    """Of the environment that was imported last, with the siblings that it has imported."""
+    digest = hashlib.sha256(path.read_bytes())
+    for _, file in sorted(_imported_siblings().items()):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _imported_siblings() -> dict[str, Path]:
+    files = {
+        name: str(getattr(module, "__file__", ""))
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in _siblings
+    }
+    return {name: Path(file) for name, file in files.items() if file.startswith(tuple(_on_path))}
+
+
 def _forget_last_import() -> None:
+    for name in _imported_siblings():
+        del sys.modules[name]
     for folder in _on_path:
-        for name, module in list(sys.modules.items()):
-            sibling = name.partition(".")[0] in _siblings
-            if sibling and str(getattr(module, "__file__", "")).startswith(folder):
-                del sys.modules[name]
         with suppress(ValueError):
             sys.path.remove(folder)
     _on_path.clear()

@@ -41,6 +41,7 @@ class Learner:
         self._model, self._compute = model, compute
         self.adapter = start  # the newest snapshot: safe to sample from, to keep and to save
         self.weights = {name: w.clone().requires_grad_() for name, w in start.weights.items()}
+        self.consistent = True  # false while the optimiser is ahead of that snapshot
         self._trainable = replace(start, weights=self.weights)
         self._optimiser = torch.optim.AdamW(
             self.weights.values(), betas=BETAS, weight_decay=0.0, fused=True
@@ -71,6 +72,7 @@ class Learner:
             norm = torch.tensor(gradient.norm)
             torch.nn.utils.clip_grads_with_norm_(self.weights.values(), MAX_GRAD_NORM, norm)
             self._optimiser.param_groups[0]["lr"] = learning_rate
+            self.consistent = False
             self._optimiser.step()
             snapshot = {name: weight.detach().clone() for name, weight in self.weights.items()}
             if not torch.nn.utils.get_total_norm(snapshot.values()).isfinite():
@@ -80,6 +82,7 @@ class Learner:
                     mend="Lower train.learning_rate.",
                 )
             self.adapter = replace(self.adapter, weights=snapshot, version=version)
+            self.consistent = True
         self._optimiser.zero_grad()
         return gradient
 

@@ -18,8 +18,13 @@ _ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 # A key that the family does not define, and that sounds like arithmetic rather than bookkeeping.
 _SOUNDS_LIKE_A_FEATURE = re.compile(
     "softcap|expert|moe|multiplier|scal|rope|rotary|alibi|window|norm|bias|clip|quant|dropout"
-    "|auto_map|layer_types"
+    "|auto_map|layer_types|chunk_attention"
 )
+_ROPE_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
+    *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+}
 
 # The linear layers of a block. Those that read the same input run as one matrix product.
 PROJECTIONS = {
@@ -54,13 +59,14 @@ class Architecture:
             raise InputError(
                 f"The tuned decoder does not implement {shorten(feature)}, which {source.id} uses.",
                 key="model",
-                mend="Choose a plain, unquantised Llama, SmolLM2, Qwen2, Qwen3 or Mistral model.",
+                mend="Choose a plain, unquantised Llama, SmolLM2, Qwen2, Qwen3 or Mistral model. "
+                "If the key is a leftover, delete it from config.json in a local copy.",
             )
         head_width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
         biased = {"qkv"} if config.model_type == "qwen2" else set()
-        if getattr(config, "attention_bias", False):
+        if config.model_type != "qwen2" and getattr(config, "attention_bias", False):
             biased |= {"qkv", "out"}
         if getattr(config, "mlp_bias", False):
             biased |= {"gate_up", "down"}
@@ -147,15 +153,17 @@ def _unimplemented(config: Any, written: dict[str, Any]) -> Iterator[str]:
         "is_causal": (written.get("is_causal", True), (True,)),
         "rope_type": (rope.get("rope_type"), _ROPE_TYPES),
         "partial_rotary_factor": (rope.get("partial_rotary_factor"), (1, None)),
-        "mrope_section": (rope.get("mrope_section"), (None,)),
     }
     yield from (
         f"{key} = {value!r}" for key, (value, known) in checks.items() if value not in known
     )
+    yield from (key for key, value in rope.items() if value and key not in _ROPE_KEYS)
     kinds = set(getattr(config, "layer_types", None) or ())
     yield from kinds - {"full_attention", "sliding_attention"}
     yield from (name for name in config.architectures or () if not name.endswith("ForCausalLM"))
     handled = {"rope_theta", "rope_scaling", *checks, *type(config)().to_dict()}
+    if config.model_type == "qwen2":  # it always has this bias
+        handled.add("attention_bias")
     for key, value in written.items():
         if value and key not in handled and _SOUNDS_LIKE_A_FEATURE.search(key):
             yield key

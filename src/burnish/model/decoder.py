@@ -41,7 +41,10 @@ class Decoder:
     ) -> None:
         self.shape, self.device, self.dtype = shape, device, dtype
         table = (shape.vocabulary, shape.width)
-        self._embedding = weights.take("model.embed_tokens.weight", *table).to(device, dtype)
+        embedding = "model.embed_tokens.weight"
+        if shape.tied_head and embedding not in weights:  # one tensor, saved under either name
+            embedding = "lm_head.weight"
+        self._embedding = weights.take(embedding, *table).to(device, dtype)
         self._blocks = [
             self._load_block(weights, f"model.layers.{index}.", kernel)
             for index in range(shape.layers)

@@ -9,7 +9,7 @@ from burnish.forest import Forest
 from burnish.model.attention import ForestAttention
 from burnish.model.decoder import Attend, BlockLora, Decoder
 from burnish.model.lora import Adapter
-from burnish.model.reply_batch import ReplyBatch, grown
+from burnish.model.reply_batch import ReplyBatch, fitted
 
 
 class TunedDecoding:
@@ -29,7 +29,7 @@ class TunedDecoding:
     ) -> None:
         decoder = self._decoder
         windows = decoder.shape.windows
-        self._pool = grown(self._pool, {2: max(slots) + 1})
+        self._pool = fitted(self._pool, {2: max(slots) + 1})
         attention = {
             window: ForestAttention(forest, fresh, window, decoder.device, decoder.dtype, slots)
             for window in set(windows)

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from burnish.types import Ids
 
+_COLDEST = 1e-6  # as good as greedy, and the logits cannot overflow
+
 
 def log_distribution(
     logits: Tensor, temperatures: Sequence[float], barred: Sequence[Ids]
 ) -> Tensor:
     """Float32 log-probabilities over each row's allowed tokens. May overwrite `logits`."""
     logits = logits.float()
-    divisors = [temperature or 1.0 for temperature in temperatures]
+    divisors = [max(temperature or 1.0, _COLDEST) for temperature in temperatures]
     if any(divisor != 1 for divisor in divisors):
         logits /= torch.tensor(divisors, device=logits.device)[:, None]
     if cells := [(row, token) for row, tokens in enumerate(barred) for token in tokens]:

@@ -41,17 +41,16 @@ class ReplyBatch:
         self, pool: Tensor, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int
     ) -> None:
         """`pool` is [layer, keys or values, slot, head, width]. A group is (slots, rows)."""
-        longest = max(1, *(len(slots) for slots, _ in groups))
-        needed = {2: len(self._prompts) + len(groups), 4: longest}
-        self._prompt_cache = grown(self._prompt_cache, needed)
+        lengths = [prompt.length for prompt in self._prompts] + [len(slots) for slots, _ in groups]
+        self._prompt_cache = fitted(self._prompt_cache, {2: len(lengths), 4: max(1, *lengths)})
         for slots, rows in groups:
             place = self._prompt_cache[:, :, len(self._prompts), :, : len(slots)]
             place.copy_(pool[:, :, list(slots)].transpose(2, 3))
             self._prompts.append(_Prompt(len(slots)))
             self._rows += [_Row(self._prompts[-1]) for _ in range(rows)]
         # Growing is a copy, so short replies get all their room at once.
-        needed = {2: len(self._rows), 4: min(max_tokens, _RESERVED_TOKENS)}
-        self._row_cache = grown(self._row_cache, needed)
+        room = max(min(max_tokens, _RESERVED_TOKENS), *(row.length for row in self._rows))
+        self._row_cache = fitted(self._row_cache, {2: len(self._rows), 4: room})
 
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
@@ -76,7 +75,7 @@ class ReplyBatch:
         shape, rows, prompts = self._shape, len(self._rows), len(self._prompts)
         prompt_span = max(1, *(prompt.length for prompt in self._prompts))
         row_span = max(row.length for row in self._rows) + 1
-        self._row_cache = grown(self._row_cache, {4: row_span})
+        self._row_cache = fitted(self._row_cache, {2: rows, 4: row_span})
         prompt_cache = self._prompt_cache[:, :, :prompts, :, :prompt_span]
         row_cache = self._row_cache[:, :, :rows, :, :row_span]
         grid = _Grid(self._rows, self._prompts, shape, self._device)
@@ -153,14 +152,17 @@ def _move(cache: Tensor, old: int, new: int, length: int) -> None:
         cache[:, :, new, :, :length] = cache[:, :, old, :, :length]
 
 
-def grown(buffer: Tensor, needed: dict[int, int]) -> Tensor:
-    """The buffer, or a copy that is large enough along the given dimensions, with some to spare."""
+def fitted(buffer: Tensor, needed: dict[int, int]) -> Tensor:
+    """The buffer if it has the needed sizes. Otherwise a copy, with room to spare where it grew.
+
+    The copy's other dimensions shrink to their need, or one long prompt would widen every row.
+    """
     shape = list(buffer.shape)
-    for dimension, size in needed.items():
-        if size > shape[dimension]:
-            shape[dimension] = max(size, shape[dimension] * 3 // 2)
-    if shape == list(buffer.shape):
+    if all(size <= shape[dimension] for dimension, size in needed.items()):
         return buffer
-    larger = buffer.new_zeros(shape)
-    larger[tuple(map(slice, buffer.shape))] = buffer
-    return larger
+    for dimension, size in needed.items():
+        shape[dimension] = max(size, shape[dimension] * 5 // 4) if size > shape[dimension] else size
+    copy = buffer.new_zeros(shape)
+    kept = tuple(map(slice, map(min, shape, buffer.shape)))
+    copy[kept] = buffer[kept]
+    return copy

@@ -60,11 +60,11 @@ class ModelSource:
             ) from None
 
     def stop_ids(self) -> set[int]:
-        """Every end-of-sequence id that the model lists."""
-        files = ("config.json", "generation_config.json")
-        listed = [self.read_json(name).get("eos_token_id") for name in files]
-        flat = [one for ids in listed for one in (ids if isinstance(ids, list) else [ids])]
-        return {one for one in flat if one is not None}
+        """The end-of-sequence ids that the model lists. Those in config.json may be stale."""
+        for name in ("generation_config.json", "config.json"):
+            if (listed := self.read_json(name).get("eos_token_id")) is not None:
+                return set(listed) if isinstance(listed, list) else {listed}
+        return set()
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""

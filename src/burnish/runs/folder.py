@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -52,6 +52,14 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
+    def check_not_foreign(self) -> None:
+        if not self.exists() and (self.path.is_file() or any(self.path.glob("*"))):
+            raise InputError(
+                "Something that is not a run already has this run's name.",
+                where=str(self.path),
+                mend="Move it, or choose another --name.",
+            )
+
     def create(self, manifest: Record) -> None:
         """The folder appears whole, or not at all."""
         try:
@@ -95,8 +103,15 @@ class RunFolder:
 
     def ended_empty(self) -> bool:
         """Whether the run stopped with nothing learned, so that a mended job may take its name."""
-        ended = self.exists() and self.state() in ("failed", "cancelled")
-        return ended and not self.checkpoint_steps() and not self.adapter.exists()
+        if not self.exists() or self.checkpoint_steps() or self.adapter.exists():
+            return False
+        state = self.state()
+        return state in ("failed", "cancelled") or (state == "running" and not self._is_held())
+
+    def _is_held(self) -> bool:
+        with suppress(InputError), self.locked():
+            return False
+        return True
 
     def set_state(self, state: str, **details: Any) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")

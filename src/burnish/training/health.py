@@ -18,15 +18,15 @@ SMALLEST_CHANGE = 1e-9
 
 
 def check_health(
-    history: Sequence[Record], adapter: "Adapter", finished: bool, last_error: str | None
+    history: Sequence[Record], adapter: "Adapter", finished: bool, errors: Sequence[str]
 ) -> None:
-    """`history` is the metrics of every step so far."""
+    """`history` is the metrics of every step so far, and `errors` are the last step's."""
     recent = history[-UNSCORED_WINDOW:]
     episodes, unscored = (sum(m.get(key, 0) for m in recent) for key in ("episodes", "unscored"))
     never_updated = all(metrics["skipped"] for metrics in history)
     enough = len(recent) == UNSCORED_WINDOW or episodes >= UNSCORED_ENOUGH
-    if 2 * unscored > episodes and (enough or (finished and never_updated)):
-        raise mostly_unscored(unscored, episodes, last_error)
+    if errors and 2 * unscored > episodes and (enough or (finished and never_updated)):
+        raise mostly_unscored(unscored, episodes, errors[-1])
     overflowed = [metrics["skipped"] == NOT_FINITE for metrics in history[-MAX_NOT_FINITE:]]
     if sum(overflowed) == MAX_NOT_FINITE or (finished and never_updated and any(overflowed)):
         raise RunError(
@@ -36,17 +36,22 @@ def check_health(
         )
     if never_updated and (finished or len(history) >= PATIENCE):
         raise _no_signal(history)
-    if (finished or len(history) == PATIENCE) and adapter.largest_change() < SMALLEST_CHANGE:
+    if (finished or len(history) == PATIENCE) and not has_moved(adapter):
         raise RunError(
             f"The weights did not change in {len(history)} step(s), so nothing was learned.",
             mend="Raise train.learning_rate, or remove it to use the default.",
         )
 
 
+def has_moved(adapter: "Adapter") -> bool:
+    return adapter.largest_change() >= SMALLEST_CHANGE
+
+
 def mostly_unscored(unscored: int, episodes: int, error: str | None) -> RunError:
     return RunError(
         f"{unscored} of {episodes} episodes could not be scored. The last one's reason is below.",
-        mend="Correct the reward, so that it returns a finite number for any reply.",
+        mend="Correct the reward, so that it returns a finite number for any reply. "
+        "If the cause has passed, the same command resumes the run.",
         detail=error or "",
     )
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from burnish.config.source import ConfigSource
 from burnish.envs.loader import LoadedEnvironment, load_environment
 from burnish.errors import InputError, shorten
 from burnish.runs.folder import Record, RunFolder
+
+# They leave the gradient as it is, so a run that ran out of memory may resume with others.
+_MEMORY_KEYS = {"token_budget", "activation_checkpointing"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Job:
         if name is None:
             name = source.path.stem if source.path else Path(config.environment.id).resolve().stem
         run = RunFolder.named(name)
+        run.check_not_foreign()
         return cls(config, source.folder, load_environment(config.environment, source.folder), run)
 
     @cached_property
@@ -63,11 +68,24 @@ class Job:
     @property
     def config_to_run(self) -> Config:
         """A resumed run repeats the choices that were made for it, whatever they would be now."""
-        return Config.model_validate(self.earlier["config"]) if self.earlier else self.config
+        if not self.earlier:
+            return self.config
+        stored = Config.model_validate(self.earlier["config"])
+        changed = self.config.compute.model_dump(include=_MEMORY_KEYS, exclude_none=True)
+        return stored.updated(compute=stored.compute.updated(**changed))
+
+    @cached_property
+    def created(self) -> datetime:
+        if self.earlier:
+            return datetime.fromisoformat(self.earlier["created"])
+        return datetime.now().astimezone().replace(microsecond=0)
 
     def _changes(self, manifest: Record) -> Iterator[str]:
         requested = (manifest["requested"], self.identity["requested"])
-        before, now = (dict(_flat(Config.model_validate(one).model_dump())) for one in requested)
+        before, now = (
+            dict(_flat(Config.model_validate(one).model_dump(exclude={"compute": _MEMORY_KEYS})))
+            for one in requested
+        )
         for key in sorted(before | now):
             if before.get(key) != now.get(key):
                 old, new = (shorten(side.get(key), 40) for side in (before, now))

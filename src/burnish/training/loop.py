@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -33,11 +33,11 @@ class Loop:
     progress: Progress
     after_step: "Callable[[int], Awaitable[None]]"
     history: list[Record]  # the metrics of the steps that are done
+    _warned: set[str] = field(default_factory=set)
 
     async def train(self) -> None:
         schedule, learner = self.schedule, self.learner
         first = len(self.history) + 1
-        last_error = None
         self.feed.publish(learner.adapter)
         stream = self.feed.groups(first)
         for step in range(first, schedule.steps + 1):
@@ -60,22 +60,30 @@ class Loop:
                 self.run.write_lines(
                     f"rollouts/step-{step}.jsonl", rollout_records(groups, examples)
                 )
-            if errors := [rollout.error for rollout in rollouts if rollout.error]:
-                if last_error is None:
-                    self.progress.note(
-                        f"warning: an episode was not scored:\n{errors[-1].rstrip()}"
-                    )
-                last_error = errors[-1]
+            errors = [rollout.error for rollout in rollouts if rollout.error]
+            if errors:
+                self._warn_once("an episode was not scored:", f"\n{errors[-1].rstrip()}")
+            if any(rollout.reward and rollout.reward.per_turn is not None for rollout in rollouts):
+                self._warn_once("this version trains on Reward.score, and not on per_turn.")
             seconds = time.perf_counter() - started
             tokens = sum(len(rollout.turns[-1].ids) for rollout in rollouts if rollout.turns)
-            self.history.append(
-                {"step": step, "seconds": seconds, **metrics, "tokens_per_second": tokens / seconds}
-            )
-            self.run.append(METRICS_FILE, self.history[-1])
+            line = {
+                "step": step,
+                "seconds": seconds,
+                **metrics,
+                "tokens_per_second": tokens / seconds,
+            }
+            self.run.append(METRICS_FILE, line)
+            self.history.append(line)
 
             self.progress.step(self._report(await self.feed.show(step, rollouts[0])))
-            check_health(self.history, learner.adapter, step == schedule.steps, last_error)
+            check_health(self.history, learner.adapter, step == schedule.steps, errors)
             await self.after_step(step)
+
+    def _warn_once(self, warning: str, detail: str = "") -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            self.progress.note(f"warning: {warning}{detail}")
 
     def _report(self, sample: str | None) -> StepReport:
         pace = fmean(metrics["seconds"] for metrics in self.history[-_PACE_STEPS:])

@@ -1,11 +1,12 @@
 """Everything that can be decided and checked before a weight is loaded."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from burnish.config.schema import Config
 from burnish.envs.dataset import input_hash
 from burnish.errors import InputError
+from burnish.forest import Forest
 from burnish.model.architecture import Architecture
 from burnish.model.memory import Compute, plan_compute
 from burnish.model.source import ModelSource
@@ -44,14 +45,18 @@ class Plan:
 
     @property
     def system(self) -> str | None:
-        """The system message, if all training prompts have the same one."""
+        """The system message of all training prompts, or else the part that they share."""
         firsts = {(p.messages[0]["role"], p.messages[0]["content"]) for p in self.train.problems}
         role, content = firsts.pop()
-        return content if role == "system" and not firsts else None
+        shared = getattr(self.job.environment.environment, "system", None)
+        if role == "system" and not firsts:
+            return str(content)
+        return shared if isinstance(shared, str) else None
 
     def warnings(self) -> Iterator[str]:
         train, dev = self.train.problems, self.dev.problems
         limit = self.config.train.max_completion_tokens
+        yield from self.job.environment.warnings
         if (self.job.config.train.max_context_tokens or 0) > self.context:
             yield f"max_context_tokens was lowered to the model's limit, {self.context:,}."
         for name, split in (("training", self.train), ("held-out", self.dev)):
@@ -73,6 +78,8 @@ class Plan:
             yield "There are no held-out tasks, so the result cannot be judged. Add a dev split."
         elif 0 < len(dev) < FEW_HELD_OUT:
             yield f"With {len(dev)} held-out task(s), only a large change can be told from chance."
+        if (self.config.eval.every or 0) >= self.schedule.steps:
+            yield f"eval.every adds nothing to a run of {self.schedule.steps:,} step(s)."
         if self.schedule.steps < FEW_STEPS and not self.config.train.max_steps:
             yield f"{self.schedule.steps} step(s) may be too few to learn from. Raise train.epochs."
 
@@ -81,8 +88,8 @@ async def make_plan(job: Job) -> Plan:
     config, loaded = job.config_to_run, job.environment
     source = ModelSource.find(config.model, config.revision, job.root)
     shape = Architecture.read(source)
-    template = ChatTemplate.load(source.folder, source.stop_ids())
-    if max(template.vocabulary - 1, *template.stop_ids) >= shape.vocabulary:
+    template = ChatTemplate.load(source.folder, source.stop_ids(), job.created)
+    if template.largest_id() >= shape.vocabulary:
         raise InputError(
             f"The tokenizer or the end tokens use ids beyond the model's {shape.vocabulary:,}.",
             key="model",
@@ -96,8 +103,12 @@ async def make_plan(job: Job) -> Plan:
     tasks = choose(loaded.dev, config.eval.max_examples)
     dev = await prepare(loaded, tasks, template, context, with_gold=True, gold_must_fit=sft)
 
-    longest = min(context, _longest(config, train, dev))
+    longest = _longest(config, train, dev, context)
     compute = plan_compute(shape, config.compute, longest, config.train.lora_rank)
+    if job.earlier:  # it shapes the batches, and so their rounding
+        compute = replace(compute, cache_tokens=job.earlier["cache_tokens"])
+    if source.commit is None:
+        source.weight_files()  # in a folder, finding them costs nothing
     rate = config.train.learning_rate or default_learning_rate(config.algorithm, shape.width)
     schedule = Schedule.of(config, len(train.problems), rate)
     resolved = config.updated(
@@ -138,9 +149,10 @@ def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> 
             )
 
 
-def _longest(config: Config, train: Split, dev: Split) -> int:
-    """The most tokens that one episode is known to need."""
+def _longest(config: Config, train: Split, dev: Split, context: int) -> int:
+    """The most tokens that one episode is known to need. Rewritten turns add to its count."""
     problems = train.problems + dev.problems
     sampled = dev.problems if config.algorithm == "sft" else problems
-    golds = [len(turn.ids) for p in problems if p.gold for turn in p.gold.turns]
-    return max(golds + [p.prompt_tokens + config.train.max_completion_tokens for p in sampled])
+    golds = [len(Forest.of([turn.ids for turn in p.gold.turns])) for p in problems if p.gold]
+    limit = config.train.max_completion_tokens
+    return max(golds + [min(p.prompt_tokens + limit, context) for p in sampled])

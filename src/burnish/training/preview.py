@@ -39,6 +39,7 @@ class Preview(BaseModel):
     family: str
     parameters: int
     steps: int
+    environment: str
     train_tasks: int
     dev_tasks: int
     dropped: dict[str, int]
@@ -57,6 +58,7 @@ class Preview(BaseModel):
             family=plan.shape.family,
             parameters=plan.shape.parameters,
             steps=plan.schedule.steps,
+            environment=plan.job.environment.description,
             train_tasks=len(problems),
             dev_tasks=len(plan.dev.problems),
             dropped={"train": len(plan.train.too_long), "dev": len(plan.dev.too_long)},

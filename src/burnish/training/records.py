@@ -1,5 +1,6 @@
 """What a step leaves in the run folder: its line of metrics, and its rollouts."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -52,7 +53,9 @@ def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Ite
             yield {
                 "group": number,
                 "task": rollout.task.id,
-                "input": rollout.task.input,
+                "input": json.loads(
+                    json.dumps(rollout.task.input, default=str), parse_constant=str
+                ),
                 "reward": rollout.reward and rollout.reward.score,
                 "metrics": rollout.reward.metrics if rollout.reward else {},
                 "advantage": advantages.get(id(rollout)),

@@ -63,8 +63,8 @@ class RecordingPolicy:
         except Exception as error:
             self.sampler_error = error
             raise
-        reply, conversation = player.template.reply(prompt, sample)
-        self._history.append(conversation)
+        reply, history = player.template.reply(prompt, sample)
+        self._history += history
         self.turns.append(Turn(prompt.ids, sample, reply.message["content"], sampling))
         return reply
 
@@ -112,7 +112,11 @@ async def _episode(environment: Environment, task: Task, player: Player, seed: i
         reward = _as_reward(await environment.run(copy.deepcopy(task), policy))
     except _NoScore as error:
         problem = str(error)
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError, KeyboardInterrupt) as error:
+        if (running := asyncio.current_task()) and running.cancelling():
+            raise asyncio.CancelledError from None  # also for a second Ctrl-C, in a slow reward
+        if isinstance(error, KeyboardInterrupt):
+            raise
         problem = user_traceback(error)
     if policy.sampler_error:  # not the environment's fault, even if it caught it
         raise policy.sampler_error
@@ -125,13 +129,18 @@ class _NoScore(Exception):
 
 def _as_reward(result: Any) -> Reward:
     reward = result if isinstance(result, Reward) else Reward(result)
+    if not math.isfinite(score := _number(reward.score, "reward")):
+        raise _NoScore(f"The reward was {score}, not a finite number.")
+    # A metric that does not apply to this episode must not cost it its score.
     metrics = {
-        str(name): _finite(value, f"metric {name!r}") for name, value in reward.metrics.items()
+        str(name): float(value)
+        for name, value in reward.metrics.items()
+        if value is not None and math.isfinite(_number(value, f"metric {name!r}"))
     }
-    return Reward(_finite(reward.score, "reward"), metrics, reward.per_turn)
+    return Reward(score, metrics, reward.per_turn)
 
 
-def _finite(value: Any, what: str) -> float:
-    if not hasattr(value, "__float__") or not math.isfinite(value):
-        raise _NoScore(f"The {what} was {shorten(repr(value))}, not a finite number.")
+def _number(value: Any, what: str) -> float:
+    if not hasattr(value, "__float__"):
+        raise _NoScore(f"The {what} was {shorten(repr(value))}, not a number.")
     return float(value)

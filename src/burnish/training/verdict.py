@@ -8,10 +8,12 @@ from typing import Literal
 from pydantic import BaseModel
 
 from burnish.statistics import paired_interval
+from burnish.types import is_structured, split_thinking
 
 VERDICT_FILE = "verdict.json"
 SHOWN_EXAMPLES = 3
 OPEN_ENDED_WORDS = 5
+SMALLEST_LOSS_CHANGE = 0.005  # even a nudge that alters no reply can be statistically clear
 
 Measure = Literal["score", "loss"]
 Interval = tuple[float, float]
@@ -87,13 +89,15 @@ class Comparison:
         self.tuned = fmean(after) if pairs else None
         self.difference = fmean(t - b for b, t in pairs) if pairs else None
         self.interval = paired_interval(before, after)
-        self._sign = 1 if measure == "score" else -1
+        self._sign, self._smallest = (1, 0.0) if measure == "score" else (-1, SMALLEST_LOSS_CHANGE)
 
     @property
     def verdict(self) -> Literal["better", "worse", "unclear", "not measured"]:
         if not self.count:
             return "not measured"
         if self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
+            return "unclear"
+        if abs(self.difference or 0) < self._smallest:
             return "unclear"
         return "better" if self._sign * self.interval[0] > 0 else "worse"
 
@@ -109,7 +113,10 @@ def judge(
     warnings: list[str],
 ) -> Verdict:
     score, loss = Comparison(base, tuned, "score"), Comparison(base, tuned, "loss")
-    by_loss = reward_is_a_default and loss.count > 0 and is_open_ended(base, tuned)
+    golds = [outcome.gold for outcome in base if outcome.gold]
+    by_loss = (
+        reward_is_a_default and loss.count > 0 and is_open_ended(golds) and score.verdict != "worse"
+    )
 
     def side(outcomes: Sequence[Outcome], score: float | None, loss: float | None) -> Side:
         unscored = sum(outcome.score is None for outcome in outcomes)
@@ -134,10 +141,14 @@ def judge(
     )
 
 
-def is_open_ended(base: Sequence[Outcome], tuned: Sequence[Outcome]) -> bool:
-    """Whether exact match says nothing here: the answers are free text, or nothing matched."""
-    words = [len(outcome.gold.split()) for outcome in base if outcome.gold]
-    return median(words) > OPEN_ENDED_WORDS or not any(o.score for o in (*base, *tuned))
+def is_open_ended(golds: Sequence[str]) -> bool:
+    """Whether the answers are free text, which a good reply would seldom match exactly."""
+    answers = [split_thinking(gold)[1] for gold in golds]
+    return median(0 if is_structured(one) else _words(one) for one in answers) > OPEN_ENDED_WORDS
+
+
+def _words(text: str) -> float:
+    return max(len(text.split()), len(text.encode()) / 8)  # some scripts have no spaces
 
 
 def _examples(base: Sequence[Outcome], tuned: Sequence[Outcome]) -> list[BeforeAndAfter]:

@@ -20,7 +20,7 @@ from burnish.sampler.engine import LocalSampler
 from burnish.training.checkpoints import restore, save_checkpoint
 from burnish.training.evaluation import evaluate
 from burnish.training.feeds import Feed, GoldFeed, PlayedFeed
-from burnish.training.health import mostly_unscored
+from burnish.training.health import has_moved, mostly_unscored
 from burnish.training.loop import METRICS_FILE, Loop
 from burnish.training.plan import Plan
 from burnish.training.progress import Logged, Progress
@@ -66,6 +66,8 @@ def _create(plan: Plan, progress: Progress) -> None:
         "system": plan.system,
         "steps": plan.schedule.steps,
         "versions": libraries | {"python": platform.python_version()},
+        "created": plan.job.created.isoformat(),
+        "cache_tokens": plan.compute.cache_tokens,
         "threads": torch.get_num_threads(),
     }
     run.create(manifest)
@@ -88,6 +90,12 @@ def _explain(error: Exception, plan: Plan) -> Exception:
     return error
 
 
+def _some_scored(outcomes: list[Outcome]) -> list[Outcome]:
+    if outcomes and all(outcome.score is None for outcome in outcomes):
+        raise mostly_unscored(len(outcomes), len(outcomes), outcomes[-1].error)
+    return outcomes
+
+
 class _Worker:
     def __init__(self, plan: Plan, model: Backend, progress: Progress) -> None:
         self._plan, self._run, self._progress = plan, plan.job.run, progress
@@ -105,15 +113,16 @@ class _Worker:
 
     async def finish(self) -> Verdict:
         plan, run = self._plan, self._run
-        base = await self._outcomes("base", None)
-        unscored = [outcome.error for outcome in base if outcome.score is None]
-        if unscored and len(unscored) == len(base):
-            raise mostly_unscored(len(unscored), len(base), unscored[-1])
+        stored = [Outcome.model_validate(record) for record in run.lines("eval/base.jsonl")]
+        base = stored or _some_scored(await self._outcomes("base", None))
         await self._train()
         if not run.adapter.exists():
             with staged(run.adapter) as folder:
                 self._learner.adapter.save(folder, plan.source)
-        tuned = await self._outcomes(f"step-{plan.schedule.steps}", self._learner.adapter)
+        if stored and plan.job.environment.code_digest:  # what that code reads may have changed
+            base = _some_scored(await self._outcomes("base", None))
+        final = f"step-{plan.schedule.steps}"
+        tuned = _some_scored(await self._outcomes(final, self._learner.adapter))
         verdict = judge(
             base,
             tuned,
@@ -142,11 +151,16 @@ class _Worker:
         )
         try:
             await loop.train()
-        except asyncio.CancelledError:
-            if self._learner.adapter.version:
-                save_checkpoint(plan, self._learner, len(self._history))
-                self._progress.note(f"Saved step {len(self._history)}.")
+        except BaseException:
+            with suppress(OSError, SafetensorError):  # the first error is the one to report
+                self._save_what_was_learned()
             raise
+
+    def _save_what_was_learned(self) -> None:
+        learner, step = self._learner, len(self._history)
+        if learner.consistent and learner.adapter.version <= step and has_moved(learner.adapter):
+            save_checkpoint(self._plan, learner, step)
+            self._progress.note(f"Saved step {step}.")
 
     def _algorithm_and_feed(self) -> tuple[Algorithm, Feed]:
         plan, train = self._plan, self._plan.config.train
@@ -164,12 +178,10 @@ class _Worker:
             await self._outcomes(f"step-{step}", self._learner.adapter)
 
     async def _outcomes(self, name: str, adapter: Adapter | None) -> list[Outcome]:
-        """Evaluates and stores. The base model's stored outcomes serve a resumed run."""
+        """Evaluates and stores."""
         plan, file = self._plan, f"eval/{name}.jsonl"
         if not plan.dev.problems:
             return []
-        if adapter is None and (stored := self._run.lines(file)):
-            return [Outcome.model_validate(record) for record in stored]
         label = "the base model" if adapter is None else name.replace("-", " ")
         self._progress.note(f"Scoring {label} on {len(plan.dev.problems):,} held-out task(s)…")
         outcomes = await evaluate(

@@ -1,0 +1,80 @@
+"""Runs that meet trouble keep what they learned, and resume to an honest verdict."""
+
+import json
+import shutil
+
+import pytest
+from test_train import LOWERCASE_SHARE, train
+
+import burnish
+
+JUDGE = f"""
+from pathlib import Path
+
+def reward(task, reply):
+    steps = len(list(Path("runs/job/rollouts").glob("*")))
+    if Path("outage").exists() and steps >= int(Path("outage").read_text()):
+        raise ConnectionError("the judge is down")
+    return {LOWERCASE_SHARE} + Path("bonus").exists() * 100
+"""
+
+
+@pytest.fixture
+def interrupted(project):
+    project.write("data/judge.py", JUDGE)
+    project.write("data/environment.py", "from judge import reward")
+    project.configure("grpo", "max_steps = 9")
+    project.write("outage", "3")
+    with pytest.raises(burnish.RunError, match="the judge is down"):
+        train(project)
+    (project.folder / "outage").unlink()
+    return project
+
+
+def test_an_outage_of_the_reward_loses_no_update(interrupted):
+    assert train(interrupted).steps == 9
+    assert "Resuming after step 6" in (interrupted.run / "log.txt").read_text()
+
+
+def test_an_edit_to_a_module_that_the_environment_imports_is_noticed(interrupted):
+    interrupted.write("data/judge.py", JUDGE.replace("* 100", "* 200"))
+    with pytest.raises(burnish.InputError, match="code has changed"):
+        train(interrupted)
+
+
+def test_a_reward_that_changed_its_scale_unseen_does_not_pass_for_learning(interrupted):
+    interrupted.write("bonus", "")
+    assert abs(train(interrupted).difference) < 1
+
+
+def test_a_run_may_resume_in_less_memory(interrupted):
+    train(interrupted, compute__token_budget=64, compute__activation_checkpointing=True)
+    assert "activation checkpointing" in (interrupted.run / "log.txt").read_text()
+
+
+def test_an_outage_in_the_last_evaluation_keeps_the_adapter_and_is_tried_again(project):
+    project.write("data/environment.py", JUDGE)
+    project.configure("grpo", "max_steps = 2")
+    project.write("outage", "2")
+    with pytest.raises(burnish.RunError, match="12 of 12"):
+        train(project)
+    assert (project.run / "adapter").is_dir()
+    (project.folder / "outage").unlink()
+    assert train(project).n == 12
+
+
+def test_a_finished_run_rebuilds_its_adapter_and_its_verdict(project):
+    verdict = train(project)
+    shutil.rmtree(project.run / "adapter")
+    assert train(project) == verdict
+    (project.run / "verdict.json").unlink()
+    assert train(project) == verdict
+    assert len({file.stat().st_mode for file in verdict.adapter.iterdir()}) == 1
+
+
+def test_a_run_killed_before_it_saved_anything_gives_up_its_name(project):
+    train(project)
+    for part in ("adapter", "checkpoints"):
+        shutil.rmtree(project.run / part)
+    project.write("runs/job/events.jsonl", json.dumps({"state": "running"}) + "\n")
+    assert train(project, train__max_steps=2).steps == 2
