@@ -114,7 +114,7 @@ def test_the_built_in_task_pays_for_the_right_city_alone_and_holds_out_its_peopl
     environment = lookup()
     train, dev = environment.tasks("train"), environment.tasks("dev")
     for task in dev:
-        person = task.input.split("Which city is ")[1].split("'")[0]
+        person = task.input.split()[-2]
         assert f"{person} lives in {task.output}." in task.input
         assert not any(f"{person} lives" in other.input for other in train[:200])
         assert environment.reward(task, f"{person} lives in {task.output}.") == 1

@@ -30,7 +30,7 @@ def lookup() -> Environment:
         homes = dict(zip(people, rng.sample(CITIES, _FACTS), strict=True))
         facts = " ".join(f"{person} lives in {city}." for person, city in homes.items())
         asked = rng.choice(people)
-        return Task(f"{split}-{number}", f"{facts} Which city is {asked}'s home?", homes[asked])
+        return Task(f"{split}-{number}", f"{facts} Where does {asked} live?", homes[asked])
 
     read = choice_reader(CITIES)
     splits = {split: [task(split, n) for n in range(size)] for split, size in _SIZES.items()}
