@@ -78,3 +78,19 @@ def test_a_run_killed_before_it_saved_anything_gives_up_its_name(project):
         shutil.rmtree(project.run / part)
     project.write("runs/job/events.jsonl", json.dumps({"state": "running"}) + "\n")
     assert train(project, train__max_steps=2).steps == 2
+
+
+def test_an_error_in_a_rewards_task_group_costs_one_episode_and_not_the_run(project):
+    project.write(
+        "data/environment.py",
+        "import asyncio\n"
+        "async def judge(reply):\n"
+        "    return 1 / (sum(map(ord, reply)) % 5)\n"
+        "async def reward(task, reply):\n"
+        "    async with asyncio.TaskGroup() as judges:\n"
+        "        score = judges.create_task(judge(reply))\n"
+        "    return score.result()\n",
+    )
+    project.configure("grpo", "max_steps = 1")
+    assert train(project, eval__max_examples=0).steps == 1
+    assert 0 < project.lines()[0]["unscored"] < 32

@@ -112,12 +112,14 @@ async def _episode(environment: Environment, task: Task, player: Player, seed: i
         reward = _as_reward(await environment.run(copy.deepcopy(task), policy))
     except _NoScore as error:
         problem = str(error)
-    except (Exception, SystemExit, asyncio.CancelledError, KeyboardInterrupt) as error:
+    except (Exception, SystemExit) as error:
+        problem = user_traceback(error)
+    except (asyncio.CancelledError, KeyboardInterrupt) as error:
         if (running := asyncio.current_task()) and running.cancelling():
             raise asyncio.CancelledError from None  # also for a second Ctrl-C, in a slow reward
         if isinstance(error, KeyboardInterrupt):
             raise
-        problem = user_traceback(error)
+        problem = user_traceback(error)  # it leaked from a task of the environment's own
     if policy.sampler_error:  # not the environment's fault, even if it caught it
         raise policy.sampler_error
     return Rollout(task, tuple(policy.turns), reward, problem)
