@@ -28,9 +28,10 @@ class Dataset:
 
     @classmethod
     def read(cls, path: Path, input_column: str | None, output_column: str | None) -> "Dataset":
-        files = _split_files(path) if path.is_dir() else {"train": path}
+        candidates = _data_files(path)
+        files = _split_files(path, candidates) if path.is_dir() else {"train": path}
         dataset = cls(_files=[file for split, file in files.items() if split != "test"])
-        dataset._passed_over = [file for file in _data_files(path) if file not in files.values()]
+        dataset._passed_over = [file for file in candidates if file not in files.values()]
         for split, file in files.items():
             tasks = dataset.splits[split] = []
             for line, row in read_records(file):
@@ -86,8 +87,7 @@ def _data_files(folder: Path) -> list[Path]:
     return [file for file in files if file.suffix.lower() in SUFFIXES + _OTHER_SUFFIXES]
 
 
-def _split_files(folder: Path) -> dict[str, Path]:
-    candidates = _data_files(folder)
+def _split_files(folder: Path, candidates: list[Path]) -> dict[str, Path]:
     found = {}
     for split, names in _NAMES.items():
         files = [file for file in candidates if file.stem.lower() in names]

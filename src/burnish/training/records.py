@@ -49,13 +49,13 @@ def rollout_metrics(groups: Sequence[Group], gradient: "Gradient | None") -> Rec
 def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Iterator[Record]:
     advantages = {id(example.rollout): example.advantage for example in examples}
     for number, group in enumerate(groups):
+        # An environment's own input may hold NaN, which a JSON file may not.
+        shown_input = json.loads(json.dumps(group[0].task.input, default=str), parse_constant=str)
         for rollout in group:
             yield {
                 "group": number,
                 "task": rollout.task.id,
-                "input": json.loads(
-                    json.dumps(rollout.task.input, default=str), parse_constant=str
-                ),
+                "input": shown_input,
                 "reward": rollout.reward and rollout.reward.score,
                 "metrics": rollout.reward.metrics if rollout.reward else {},
                 "advantage": advantages.get(id(rollout)),

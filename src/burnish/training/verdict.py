@@ -7,8 +7,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from burnish.envs.rewards import gold_answer
 from burnish.statistics import paired_interval
-from burnish.types import is_structured, split_thinking
+from burnish.types import is_structured
 
 VERDICT_FILE = "verdict.json"
 SHOWN_EXAMPLES = 3
@@ -143,7 +144,7 @@ def judge(
 
 def is_open_ended(golds: Sequence[str]) -> bool:
     """Whether the answers are free text, which a good reply would seldom match exactly."""
-    answers = [split_thinking(gold)[1] for gold in golds]
+    answers = map(gold_answer, golds)
     return median(0 if is_structured(one) else _words(one) for one in answers) > OPEN_ENDED_WORDS
 
 
