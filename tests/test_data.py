@@ -2,13 +2,12 @@ import json
 
 import pytest
 
-from burnish.config.schema import EnvironmentConfig
-from burnish.envs.dataset import hold_out
-from burnish.envs.loader import load_environment
-from burnish.envs.records import read_records
-from burnish.envs.rows import to_task, with_system
+from burnish.envs.data.dataset import choose, hold_out
+from burnish.envs.data.records import read_records
+from burnish.envs.data.rows import to_task
+from burnish.envs.loader import load_environment, locate
 from burnish.errors import InputError
-from burnish.training.problems import choose
+from burnish.messages import with_system
 from burnish.types import Task
 
 QUESTION, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -94,7 +93,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data, lines):
 def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, cause):
     (tmp_path / "rows.jsonl").write_bytes(LINES.encode() + line + b"\n" + LINES.encode())
     with pytest.raises(InputError, match=cause) as caught:
-        load_environment(EnvironmentConfig(id="rows.jsonl"), tmp_path)
+        load_environment(locate("rows.jsonl", {}, tmp_path)).contents()
     assert caught.value.where == f"{tmp_path}/rows.jsonl:3"
     assert caught.value.mend
     assert len(str(caught.value)) < 600
@@ -103,18 +102,18 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, cause):
 def test_a_gold_answer_that_the_reward_cannot_read_is_refused(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"input": "a", "output": "{oops"}')
     with pytest.raises(InputError, match=r"(?s)no single answer.*rows.jsonl:1"):
-        load_environment(EnvironmentConfig(id="rows.jsonl", params={"reward": "json"}), tmp_path)
+        load_environment(locate("rows.jsonl", {"reward": "json"}, tmp_path)).contents()
 
 
 def test_splits_are_found_in_a_dataset_folder_and_one_that_cannot_be_read_is_refused(tmp_path):
     (tmp_path / "dataset").mkdir()
     for name in ("train.jsonl", "Validation.JSON"):
         (tmp_path / "dataset" / name).write_text(LINES)
-    loaded = load_environment(EnvironmentConfig(id="."), tmp_path)
+    loaded = load_environment(locate(".", {}, tmp_path)).contents()
     assert (len(loaded.train), len(loaded.dev), loaded.environment.tasks("test")) == (2, 2, ())
     (tmp_path / "dataset/Validation.JSON").rename(tmp_path / "dev.csv")
     with pytest.raises(InputError, match=r"dev\.csv"):
-        load_environment(EnvironmentConfig(id="."), tmp_path)
+        load_environment(locate(".", {}, tmp_path)).contents()
 
 
 def tasks(count):
@@ -155,7 +154,7 @@ def test_sibling_modules_are_read_afresh_for_each_environment(tmp_path):
         (folder / "environment.py").write_text(
             "from scoring_helper import VALUE\ndef reward(task, reply): return VALUE"
         )
-        loaded = load_environment(EnvironmentConfig(id=str(value)), tmp_path)
+        loaded = load_environment(locate(str(value), {}, tmp_path)).contents()
         assert loaded.environment.reward(None, "") == value
 
 
@@ -187,11 +186,11 @@ def test_what_the_user_brought_and_the_run_will_not_use_is_named(
 ):
     (tmp_path / "train.jsonl").write_text(LINES)
     (tmp_path / name).write_text(text)
-    (found,) = load_environment(EnvironmentConfig(id=id_), tmp_path).warnings
+    (found,) = load_environment(locate(id_, {}, tmp_path)).contents().warnings
     assert warning in found
 
 
 def test_a_users_folder_wins_over_a_built_in_task_of_the_same_name(tmp_path):
     (tmp_path / "lookup").mkdir()
     (tmp_path / "lookup/train.jsonl").write_text(LINES)
-    assert len(load_environment(EnvironmentConfig(id="lookup"), tmp_path).train) == 1
+    assert len(load_environment(locate("lookup", {}, tmp_path)).contents().train) == 1

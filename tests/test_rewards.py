@@ -4,7 +4,7 @@ import json
 import pytest
 
 from burnish.envs.builtin import CITIES, lookup
-from burnish.envs.rewards import STOCK_REWARDS, stock_reader
+from burnish.envs.rewards.stock import STOCK_REWARDS, stock_reader
 
 LABELS = ["positive", "negative", "very positive", "C++"]
 

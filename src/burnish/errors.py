@@ -45,6 +45,10 @@ class RunError(BurnishError):
     """A run started and did not end with a usable adapter."""
 
 
+class Unscored(Exception):
+    """Ends an episode without a score. Its text is the whole reason: no traceback is shown."""
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """The mend for a name that is not among the options."""
     options = sorted(options)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 Message = dict[str, Any]
+Schema = dict[str, Any]  # a tool's description, in OpenAI's form
+Tool = Callable[..., Any] | Schema
 Ids = tuple[int, ...]
 FinishReason = Literal["stop", "length"]
 
@@ -20,6 +22,11 @@ class Task:
     input: str | list[Message]
     output: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    _place: str = field(default="", kw_only=True, compare=False, repr=False)  # file and line
+
+    @property
+    def where(self) -> str:
+        return self._place or f"task {self.id}"
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,16 @@ class Reward:
     per_turn: Sequence[float] | None = None
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model asked for. One that could not be read has no name, and an `error`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    error: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     """What a policy answered. `text` is the answer alone; `message` has the reasoning too."""
@@ -39,14 +56,15 @@ class Reply:
     thinking: str | None
     finish_reason: FinishReason
     message: Message
-    tool_calls: Sequence[Any] = ()  # none, since a policy takes no tools
+    tool_calls: Sequence[ToolCall] = ()
+    _ids: Ids = field(default=(), compare=False, repr=False)  # TRL's rewards read them
 
 
 class Policy(Protocol):
     """The model, as an environment sees it."""
 
     async def __call__(
-        self, messages: Sequence[Message], tools: Sequence[Callable[..., Any]] | None = None
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None
     ) -> Reply: ...
 
 

@@ -17,6 +17,7 @@ _IGNORED: dict[str, dict[str, str | None]] = {
         "temperature": "eval.temperature",
         "min_completion_tokens": None,
         "mask_truncated": None,
+        "credit_assignment": None,
     },
     "grpo": {"batch_size": "train.prompts_per_step"},
 }

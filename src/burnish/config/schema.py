@@ -20,6 +20,11 @@ class Section(BaseModel):
 class EnvironmentConfig(Section):
     id: Text
     params: dict[str, Any] = {}
+    pip: list[Text] = []
+    secrets: list[Text] = []
+    timeout_seconds: float = Field(default=120.0, gt=0, le=10**6)
+    workers: int | None = Field(default=None, ge=1, le=1024)
+    max_check_calls: CountOrZero | None = None
 
 
 class TrainConfig(Section):
@@ -36,7 +41,10 @@ class TrainConfig(Section):
     max_context_tokens: Count | None = None
     max_completion_tokens: Count = 256
     min_completion_tokens: CountOrZero = 0
+    max_turns: Count = 50
+    max_episode_tokens: Count | None = None
     mask_truncated: bool = False
+    credit_assignment: Literal["per_episode", "per_turn"] = "per_episode"
     save_every: Count = 50
 
     @property
@@ -65,6 +73,7 @@ class Config(Section):
     revision: Text | None = None
     algorithm: Literal["sft", "grpo", "opd"]
     seed: int = Field(default=42, ge=0, lt=2**63)
+    thinking: bool | None = None
     environment: EnvironmentConfig
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 
-from burnish.envs.choices import choice_reader
+from burnish.envs.rewards.choices import choice_reader
 from burnish.envs.single_turn import SingleTurn
 from burnish.types import Environment, Task
 
@@ -34,7 +34,10 @@ def lookup() -> Environment:
 
     read = choice_reader(CITIES)
     splits = {split: [task(split, n) for n in range(size)] for split, size in _SIZES.items()}
-    return SingleTurn(splits, lambda task, reply: float(read(reply) == read(task.output)))
+    return SingleTurn(
+        lambda split: splits.get(split, []),
+        lambda task, reply: float(read(reply.text) == read(task.output)),
+    )
 
 
 BUILT_IN: dict[str, Callable[[], Environment]] = {"lookup": lookup}

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from burnish.errors import BurnishError, InputError, shorten, user_traceback
 
+CODE_FILE = "environment.py"
 _MODULE = "burnish_environment"
 _on_path: list[str] = []
 _siblings: list[str] = []

@@ -11,7 +11,8 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
-from burnish.envs.loader import LoadedEnvironment, load_environment
+from burnish.envs.loaded import Contents
+from burnish.envs.loader import load_environment, locate
 from burnish.errors import InputError, shorten
 from burnish.runs.folder import Record, RunFolder
 
@@ -23,7 +24,8 @@ _MEMORY_KEYS = {"token_budget", "activation_checkpointing"}
 class Job:
     config: Config
     root: Path  # of relative paths
-    environment: LoadedEnvironment
+    environment: Contents
+    played: Any
     run: RunFolder
 
     @classmethod
@@ -33,7 +35,9 @@ class Job:
             name = source.path.stem if source.path else Path(config.environment.id).resolve().stem
         run = RunFolder.named(name)
         run.check_not_foreign()
-        return cls(config, source.folder, load_environment(config.environment, source.folder), run)
+        wanted = config.environment
+        loaded = load_environment(locate(wanted.id, wanted.params, source.folder))
+        return cls(config, source.folder, loaded.contents(), loaded.environment, run)
 
     @cached_property
     def identity(self) -> Record:
@@ -42,7 +46,7 @@ class Job:
         tasks = hashlib.sha256()
         for split in (self.environment.train, self.environment.dev):
             for task in (*split, None):
-                tasks.update(_canonical(task and vars(task)))
+                tasks.update(_canonical(task and vars(task) | {"_place": None}))
         digests = {
             "config": hashlib.sha256(_canonical(requested)).hexdigest(),
             "environment": self.environment.code_digest,

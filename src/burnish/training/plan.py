@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from burnish.config.schema import Config
-from burnish.envs.dataset import input_hash
+from burnish.envs.data.dataset import choose, input_hash
 from burnish.errors import InputError
 from burnish.forest import Forest
 from burnish.model.architecture import Architecture
@@ -12,7 +12,7 @@ from burnish.model.memory import Compute, plan_compute
 from burnish.model.source import ModelSource
 from burnish.templates.chat import ChatTemplate
 from burnish.training.job import Job
-from burnish.training.problems import Split, choose, prepare
+from burnish.training.problems import Split, prepare
 from burnish.training.schedule import Schedule, default_learning_rate
 from burnish.types import Sampling
 
@@ -48,7 +48,7 @@ class Plan:
         """The system message of all training prompts, or else the part that they share."""
         firsts = {(p.messages[0]["role"], p.messages[0]["content"]) for p in self.train.problems}
         role, content = firsts.pop()
-        shared = getattr(self.job.environment.environment, "system", None)
+        shared = getattr(self.job.played, "system", None)
         if role == "system" and not firsts:
             return str(content)
         return shared if isinstance(shared, str) else None
@@ -61,7 +61,7 @@ class Plan:
             yield f"max_context_tokens was lowered to the model's limit, {self.context:,}."
         for name, split in (("training", self.train), ("held-out", self.dev)):
             if split.too_long:
-                first = self.job.environment.dataset.place(split.too_long[0][0])
+                first = split.too_long[0][0].where
                 yield (
                     f"Dropped {len(split.too_long):,} {name} row(s) too long for the context of "
                     f"{self.context:,} tokens. The first is {first}."
@@ -98,10 +98,10 @@ async def make_plan(job: Job) -> Plan:
     context = min(config.train.max_context_tokens or shape.max_context, shape.max_context)
     sft = config.algorithm == "sft"
     tasks = choose(loaded.train, config.train.max_examples)
-    train = await prepare(loaded, tasks, template, context, with_gold=sft, gold_must_fit=sft)
+    train = await prepare(job.played, tasks, template, context, with_gold=sft, gold_must_fit=sft)
     _check_trainable(job, train, context, shape.max_context)
     tasks = choose(loaded.dev, config.eval.max_examples)
-    dev = await prepare(loaded, tasks, template, context, with_gold=True, gold_must_fit=sft)
+    dev = await prepare(job.played, tasks, template, context, with_gold=True, gold_must_fit=sft)
 
     longest = _longest(config, train, dev, context)
     compute = plan_compute(shape, config.compute, longest, config.train.lora_rank)
@@ -128,14 +128,13 @@ async def make_plan(job: Job) -> Plan:
 
 
 def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> None:
-    place = job.environment.dataset.place
     if not train.problems:
         task, needed = min(train.too_long, key=lambda entry: entry[1])
         raisable = needed <= model_limit
         raise InputError(
             f"No training row fits the context of {context:,} tokens: all {len(train.too_long):,} "
             f"were dropped, and the shortest needs {needed:,}.",
-            where=place(task),
+            where=task.where,
             mend=f"Raise train.max_context_tokens; the model allows {model_limit:,}."
             if raisable
             else "Shorten the rows, or choose a model with a longer context.",
@@ -144,7 +143,7 @@ def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> 
         if problem.gold is None:
             raise InputError(
                 "sft learns from gold answers, and this task has none.",
-                where=place(problem.task),
+                where=problem.task.where,
                 mend='Give it an output, or use algorithm = "grpo" to learn from the reward.',
             )
 

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.envs.dataset import input_hash
-from burnish.envs.loader import LoadedEnvironment
 from burnish.envs.user_code import blaming
 from burnish.errors import InputError
 from burnish.templates.chat import ChatTemplate
@@ -29,16 +27,8 @@ class Split:
     too_long: list[tuple[Task, int]]  # with the tokens that each would need
 
 
-def choose(tasks: list[Task], limit: int | None) -> list[Task]:
-    """At most `limit` tasks, from all over the file (it may be sorted), the same every time."""
-    if limit is None or limit >= len(tasks):
-        return tasks
-    ranked = sorted(range(len(tasks)), key=lambda index: input_hash(tasks[index], "sample"))
-    return [tasks[index] for index in sorted(ranked[:limit])]
-
-
 async def prepare(
-    loaded: LoadedEnvironment,
+    environment: Environment,
     tasks: list[Task],
     template: ChatTemplate,
     context: int,
@@ -49,12 +39,12 @@ async def prepare(
     for task in tasks:
         await asyncio.sleep(0)  # lets a cancellation in
         try:
-            with blaming(loaded.dataset.place(task), "The environment"):
-                messages = await _first_messages(loaded.environment, task)
+            with blaming(task.where, "The environment"):
+                messages = await _first_messages(environment, task)
             gold = _gold(task, messages, template) if with_gold else None
             prompt = gold.turns[-1].prompt if gold else template.prompt(messages).ids
         except InputError as error:
-            error.where = loaded.dataset.place(task)
+            error.where = task.where
             raise
         whole = max(len(turn.ids) for turn in gold.turns) if gold else 0
         needed = whole if gold and gold_must_fit else len(prompt) + 1

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from burnish.envs.rewards import gold_answer
+from burnish.envs.rewards.stock import gold_answer
 from burnish.statistics import paired_interval
 from burnish.types import is_structured
 

@@ -167,7 +167,7 @@ class _Worker:
         common = (plan.train.problems, plan.schedule, self._player)
         if plan.config.algorithm == "sft":
             return Sft(), GoldFeed(*common)
-        environment = plan.job.environment.environment
+        environment = plan.job.played
         return Grpo(train.mask_truncated), PlayedFeed(*common, environment, train.group_size)
 
     async def _after_step(self, step: int) -> None:
@@ -185,7 +185,7 @@ class _Worker:
         label = "the base model" if adapter is None else name.replace("-", " ")
         self._progress.note(f"Scoring {label} on {len(plan.dev.problems):,} held-out task(s)…")
         outcomes = await evaluate(
-            plan.job.environment.environment,
+            plan.job.played,
             plan.dev.problems,
             replace(self._player, sampling=plan.eval_sampling, adapter=adapter),
             self._learner,

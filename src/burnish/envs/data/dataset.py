@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from burnish.envs.records import SUFFIXES, read_records
-from burnish.envs.rows import to_task
+from burnish.envs.data.records import SUFFIXES, read_records
+from burnish.envs.data.rows import to_task
 from burnish.errors import InputError, shorten
 from burnish.types import Task, as_text
 
@@ -24,7 +24,6 @@ class Dataset:
     splits: dict[str, list[Task]] = field(default_factory=dict)
     _files: list[Path] = field(default_factory=list)
     _passed_over: list[Path] = field(default_factory=list)
-    _places: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path, input_column: str | None, output_column: str | None) -> "Dataset":
@@ -36,11 +35,11 @@ class Dataset:
             tasks = dataset.splits[split] = []
             for line, row in read_records(file):
                 try:
-                    tasks.append(to_task(row, f"{file.name}:{line}", input_column, output_column))
+                    columns = (input_column, output_column)
+                    tasks.append(to_task(row, f"{file.name}:{line}", *columns, f"{file}:{line}"))
                 except InputError as error:
                     error.where = f"{file}:{line}"
                     raise
-                dataset._places[id(tasks[-1])] = f"{file}:{line}"
             if not tasks:
                 raise InputError("The data file has no rows.", where=str(file), mend="Add some.")
         if "dev" not in dataset.splits:
@@ -58,9 +57,8 @@ class Dataset:
         if unseen := sorted(name for name in columns if name.lower() in _LIKE_A_PROMPT):
             yield f"The model does not see {', '.join(unseen)}. If it should, put it in the input."
 
-    def place(self, task: Task) -> str:
-        """The file and line that a task came from."""
-        return self._places.get(id(task), f"task {task.id}")
+    def tasks(self, split: str) -> list[Task]:
+        return self.splits.get(split, [])
 
 
 def input_hash(task: Task, purpose: str) -> float:
@@ -107,3 +105,17 @@ def _split_files(folder: Path, candidates: list[Path]) -> dict[str, Path]:
             mend="Add one, there or in dataset/, or name the data file itself.",
         )
     return found
+
+
+def choose(tasks: list[Task], limit: int | None) -> list[Task]:
+    """At most `limit` tasks, from all over the file (it may be sorted), the same every time."""
+    if limit is None or limit >= len(tasks):
+        return tasks
+    ranked = sorted(range(len(tasks)), key=lambda index: input_hash(tasks[index], "sample"))
+    return [tasks[index] for index in sorted(ranked[:limit])]
+
+
+def read_tasks(
+    path: str | Path, split: str, *, input: str | None = None, output: str | None = None
+) -> list[Task]:
+    return Dataset.read(Path(path), input, output).tasks(split)

@@ -4,13 +4,18 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from burnish.envs.choices import choice_reader
-from burnish.envs.numbers import read_number
-from burnish.types import as_text, split_thinking
+from burnish.envs.rewards.choices import choice_reader
+from burnish.envs.rewards.formulas import read_formula
+from burnish.envs.rewards.numbers import read_number
+from burnish.errors import Unscored, shorten
+from burnish.messages import gold_messages
+from burnish.types import Task, split_thinking
 
-STOCK_REWARDS = ("exact", "json", "number", "choice")
+STOCK_REWARDS = ("exact", "json", "number", "choice", "math")
+
+T = TypeVar("T")
 
 # Reads the one answer that a text commits to, or gives None.
 Reader = Callable[[str], object]
@@ -55,11 +60,30 @@ def _comparable(value: Any) -> object:
 
 
 def gold_answer(output: Any) -> str:
-    return split_thinking(as_text(output))[1]
+    """The last gold reply, without its reasoning."""
+    messages = gold_messages(output)
+    return split_thinking(messages[-1]["content"])[1] if messages else ""
 
 
-def stock_reader(name: str, gold_answers: Iterable[str]) -> Reader:
-    readers: dict[str, Reader] = {"exact": read_exact, "json": read_json, "number": read_number}
+def read_gold(read: Callable[[str], T | None], task: Task) -> T:
+    """Without this guard, a reply with no answer would match a gold output with none."""
+    gold = gold_answer(task.output)
+    if not gold.strip() or (answer := read(gold)) is None:
+        raise Unscored(f"The gold output of {task.where} has no single answer: {shorten(gold)!r}.")
+    return answer
+
+
+def same_answer(read: Reader, task: Task, reply: str) -> float:
+    return float(read(reply) == read_gold(read, task))
+
+
+def stock_reader(name: str, gold_answers: Iterable[str] = ()) -> Reader:
+    readers: dict[str, Reader] = {
+        "exact": read_exact,
+        "json": read_json,
+        "number": read_number,
+        "math": read_formula,
+    }
     read = choice_reader(map(_composed, gold_answers)) if name == "choice" else readers[name]
     return lambda text: read(_composed(text))
 

@@ -1,0 +1,1 @@
+"""Environments and rewards that were written for other projects."""

@@ -1,0 +1,121 @@
+"""An environment made of data and a stock reward."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from burnish.envs.data.dataset import Dataset
+from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
+from burnish.envs.params import DATA_PARAMS, check_text_params
+from burnish.envs.rewards.maths import math_answer, require_math_verify
+from burnish.envs.rewards.stock import STOCK_REWARDS, gold_answer, same_answer, stock_reader
+from burnish.envs.single_turn import SingleTurn
+from burnish.envs.user_code import CODE_FILE
+from burnish.errors import InputError, shorten, suggest
+from burnish.messages import gold_messages, tool_calls_of
+from burnish.types import Reply, Task, ToolCall, is_structured
+
+MAX_CHOICES = 1000
+
+
+def from_data(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
+    return _with_stock_reward(partial(Dataset.read, path), path, params)
+
+
+def from_hub(id: str, commit: str, params: Mapping[str, Any]) -> LoadedEnvironment:
+    return _with_stock_reward(partial(Dataset.from_hub, id, commit), id, params)
+
+
+def _with_stock_reward(
+    read_columns: Callable[[str | None, str | None], Dataset],
+    source: Path | str,
+    params: Mapping[str, Any],
+) -> LoadedEnvironment:
+    check_text_params(params, (*DATA_PARAMS, "reward"))
+    name, chosen = params.get("reward", "exact"), "reward" in params
+    if name not in STOCK_REWARDS:
+        raise InputError(
+            f"There is no stock reward {shorten(name)!r}.",
+            key="environment.params.reward",
+            mend=suggest(name, STOCK_REWARDS),
+        )
+    dataset = cache(lambda: read_columns(params.get("input"), params.get("output")))
+    answers = cache(lambda: _checked_answers(dataset(), name))
+    reward: Callable[[Task, str], float]
+    if name == "math":
+        # It runs in workers, and all but one of them can score without reading the data.
+        require_math_verify()
+        reward = math_answer
+    else:
+        reward = partial(same_answer, stock_reader(name, answers()))
+
+    def score(task: Task, reply: Reply) -> float:
+        if (wanted := _gold_calls(task)) or reply.tool_calls:
+            made, asked = ([(c.name, c.arguments) for c in cs] for cs in (reply.tool_calls, wanted))
+            return float(len(made) == len(asked) and all(call in made for call in asked))
+        return reward(task, reply.text)
+
+    environment = SingleTurn(lambda split: dataset().tasks(split), score, params.get("system"))
+
+    @cache
+    def contents() -> Contents:
+        gold = answers()
+        return contents_of(
+            environment,
+            str(source),
+            f"{dataset().describe()}, scored by the {name!r} reward",
+            system=environment.system,
+            reward_chosen=chosen,
+            warnings=[*dataset().warnings(), *([] if chosen else _better_rewards(source, gold))],
+        )
+
+    return LoadedEnvironment(environment, contents)
+
+
+def _checked_answers(dataset: Dataset, name: str) -> list[str]:
+    """The gold texts, in each of which the reward must find an answer."""
+    tasks = dataset.tasks("train") + dataset.tasks("dev")
+    tasks = [task for task in tasks if not _gold_calls(task)]
+    answers = [gold_answer(task.output) for task in tasks]
+    if name == "choice" and len(set(answers)) > MAX_CHOICES:
+        raise InputError(
+            f"The rows have {len(set(answers)):,} answers, and 'choice' takes {MAX_CHOICES:,}.",
+            key="environment.params.reward",
+            mend="Use 'exact'.",
+        )
+    read = stock_reader(name, answers)
+    for task, answer in zip(tasks, answers, strict=True):
+        if not answer.strip():
+            raise InputError(
+                "The row has no answer to learn from or to score against.",
+                where=task.where,
+                mend='Add an "output", name its column with params = { output = "…" }, or score '
+                f"replies yourself with reward(task, reply) in {CODE_FILE}.",
+            )
+        if read(answer) is None:
+            raise InputError(
+                f"The {name!r} reward finds no single answer in the row's {shorten(answer)!r}.",
+                where=task.where,
+                mend="Correct the row, or choose another reward.",
+            )
+    return answers
+
+
+def _gold_calls(task: Task) -> list[ToolCall]:
+    structured = isinstance(task.output, list | dict)
+    return tool_calls_of(gold_messages(task.output)[-1]) if structured else []
+
+
+def _better_rewards(source: Path | str, answers: list[str]) -> Iterator[str]:
+    """Signs that exact match, the default, is not what the user meant."""
+    if isinstance(source, Path):
+        folder = source if source.is_dir() else source.parent
+        if (folder / CODE_FILE).is_file():
+            yield (
+                f"{CODE_FILE} is not used, because the id names a file. Name its folder to use it."
+            )
+        elif (folder / "reward.py").is_file():
+            yield f"reward.py is not used. A reward function belongs in {CODE_FILE}."
+    if answers and all(map(is_structured, answers)):
+        yield 'The answers are JSON, but are matched as text. Add reward = "json" to params.'

@@ -1,0 +1,1 @@
+"""Ready-made rewards, and helpers for writing them."""
