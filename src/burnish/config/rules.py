@@ -21,7 +21,6 @@ _IGNORED: dict[str, dict[str, str | None]] = {
     },
     "grpo": {"batch_size": "train.prompts_per_step"},
 }
-_UNSUPPORTED_KEYS = ("train.teacher_model", "train.init_from_adapter")
 _OTHER_NAMES = {
     "lr": "learning_rate",
     "steps": "max_steps",
@@ -56,8 +55,6 @@ def validate(settings: Mapping[str, Any]) -> Config:
 def _explain(problem: ErrorDetails) -> InputError:
     path = [str(part) for part in problem["loc"]]
     key = shorten(".".join(path))
-    if key in _UNSUPPORTED_KEYS:
-        return InputError(f"This version does not support {key}.", key=key, mend="Remove it.")
     if problem["type"] == "extra_forbidden":
         mend = _nearest_key(".".join(path[:-1]), path[-1])
         return InputError(f"Unknown key {key!r}.", key=key, mend=mend)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from burnish.config.flash import adopt_flash
 from burnish.config.rules import validate
 from burnish.config.schema import Config
 from burnish.config.text import read_text
@@ -50,7 +51,20 @@ class ConfigSource:
         return self.path.parent if self.path else Path()
 
     def load(self) -> Config:
-        settings = _plain(self.settings)
+        return validate(self._adopted()[0])
+
+    def notes(self) -> list[str]:
+        """What the user should know of how their config was read."""
+        return self._adopted()[1]
+
+    def _adopted(self) -> tuple[dict[str, Any], list[str]]:
+        settings = self._overridden()
+        # Flash keeps configs beside environment.py, or in a folder next to it.
+        notes = adopt_flash(settings, self.folder, (".", "..") if self.path else (".",))
+        return settings, notes
+
+    def _overridden(self) -> dict[str, Any]:
+        settings: dict[str, Any] = _plain(self.settings)
         for key, value in self.overrides.items():
             *sections, name = key.split(".")
             table = settings
@@ -61,7 +75,7 @@ class ConfigSource:
                         f"{section!r} is a value, not a section.", key=key, mend="Check the key."
                     )
             table[name] = _plain(value)
-        return validate(settings)
+        return settings
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:

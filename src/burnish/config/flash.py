@@ -1,0 +1,100 @@
+"""Lets a config that was written for Freesolo Flash run here."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError, shorten
+
+IMPORTS_FLASH = re.compile(rb"^\s*(?:from|import)\s+freesolo\b", re.MULTILINE)
+
+_SERVICE_KEYS = {
+    "project": "project names a project on Flash's service, and is not used.",
+    "gpu": "[gpu] rents hardware on Flash's service, and is not used. [compute] picks a device.",
+    "wandb": "[wandb] is not used. The run's metrics are in its metrics.jsonl.",
+}
+# [train] keys that this version lacks, with the values at which they do nothing.
+_LACKING: dict[str, tuple[Any, ...]] = {
+    "kl_penalty_coef": (0,),
+    "thinking_length_penalty_coef": (0,),
+    "entropy_quantile": (1,),
+    "stop_sequences": ([], ""),
+    "structured_outputs": ({}, "", False),
+    "save_at_steps": ([],),
+    "teacher_model": ("",),
+    "init_from_adapter": ("",),
+}
+_INSTEAD = {
+    "thinking_length_penalty_coef": "Remove it, and put the penalty in the reward.",
+    "structured_outputs": "Remove it, and reward the format instead.",
+    "save_at_steps": "Use train.save_every.",
+}
+_UNFILLED_IDS = ("", "github:OWNER/REPO@REF:environment.py")  # as `flash env setup` leaves it
+_PUBLISHED_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def adopt_flash(settings: dict[str, Any], folder: Path, nearby: Sequence[str]) -> list[str]:
+    """Rewrites `settings` in Burnish's terms, and returns a note on each change.
+
+    `nearby` are the places, relative to the config's `folder`, where its environment.py may be.
+    """
+    notes = [note for key, note in _SERVICE_KEYS.items() if settings.pop(key, None) is not None]
+    notes += _use_local_environment(settings, folder, nearby, surely_flash=bool(notes))
+    train = settings.get("train")
+    train = train if isinstance(train, dict) else {}
+    if notes:
+        _apply_flash_conventions(settings, train)
+    if settings.get("algorithm") != "opd":  # which is refused as a whole
+        _drop_lacking(train)
+    return notes
+
+
+def _use_local_environment(
+    settings: dict[str, Any], folder: Path, nearby: Sequence[str], surely_flash: bool
+) -> Iterator[str]:
+    """Flash's ids name an upload of the folder that the config is in, so that folder stands in."""
+    section = settings.get("environment", {})
+    id_ = section.get("id", "") if isinstance(section, dict) else None
+    if not isinstance(id_, str) or not (id_ in _UNFILLED_IDS or _is_published(id_, folder)):
+        return
+    for place in nearby:
+        code = folder / place / "environment.py"
+        if os.access(code, os.R_OK) and (surely_flash or IMPORTS_FLASH.search(code.read_bytes())):
+            settings["environment"] = section | {"id": place}
+            unfilled = id_ in _UNFILLED_IDS
+            state = "not filled in" if unfilled else f"{id_!r}, which is on Flash's hub"
+            yield f"environment.id is {state}, so {code.resolve()} is used."
+            return
+    if surely_flash and id_ not in _UNFILLED_IDS:
+        raise InputError(
+            f"{shorten(id_)!r} is not a folder here, and Burnish cannot read Flash's hub.",
+            key="environment.id",
+            mend="Set it to the folder that has environment.py. `flash env pull` downloads one.",
+        )
+
+
+def _is_published(id_: str, folder: Path) -> bool:
+    """`org/project/name`, unless it starts like a path that is here, if perhaps a mistyped one."""
+    first = folder / id_.partition("/")[0]
+    return bool(_PUBLISHED_ID.fullmatch(id_)) and not os.path.exists(first)  # noqa: PTH110
+
+
+def _apply_flash_conventions(settings: dict[str, Any], train: dict[str, Any]) -> None:
+    settings.setdefault("thinking", False)
+    if isinstance(algorithm := settings.setdefault("algorithm", "sft"), str):
+        settings["algorithm"] = algorithm.lower()
+    for limit in ("max_steps", "max_examples"):
+        if train.get(limit) == 0:  # no limit
+            del train[limit]
+
+
+def _drop_lacking(train: dict[str, Any]) -> None:
+    for name, idle in _LACKING.items():
+        if name in train and train.pop(name) not in idle:
+            raise InputError(
+                f"This version does not support train.{name}.",
+                key=f"train.{name}",
+                mend=_INSTEAD.get(name, "Remove it, to train without it."),
+            )
