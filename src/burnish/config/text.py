@@ -16,22 +16,11 @@ _MARKS = (
 def read_text(path: Path, kind: str, max_bytes: int) -> str:
     """The file's text with Unix line ends. `kind` names the file in errors."""
     try:
-        if not path.is_file():
-            raise missing_file(path, f"{kind} file")
-        if path.stat().st_size > max_bytes:
-            raise InputError(
-                f"The {kind} file is larger than the limit of {max_bytes // 2**20:,} MB.",
-                where=str(path),
-                mend="Check that this is the right file, or use a part of it.",
-            )
+        check_size(path, kind, max_bytes)
         data = path.read_bytes()
     except OSError as error:
-        raise InputError(
-            f"Cannot read the {kind} file: {error.strerror}.",
-            where=str(path),
-            mend="Check its path and permissions.",
-        ) from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+        raise unreadable(path, kind, error) from None
+    encoding = marked_encoding(data) or "utf-8-sig"
     try:
         text = data.decode(encoding)
         bad_line = text.count("\n", 0, text.index("\0")) + 1 if "\0" in text else None
@@ -44,6 +33,30 @@ def read_text(path: Path, kind: str, max_bytes: int) -> str:
             mend="Save it again with the encoding UTF-8.",
         )
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding, other than UTF-8, that a byte order mark names."""
+    return next((name for mark, name in _MARKS if start.startswith(mark)), None)
+
+
+def check_size(path: Path, kind: str, max_bytes: int) -> None:
+    if not path.is_file():
+        raise missing_file(path, f"{kind} file")
+    if path.stat().st_size > max_bytes:
+        raise InputError(
+            f"The {kind} file is larger than the limit of {max_bytes // 2**20:,} MB.",
+            where=str(path),
+            mend="Check that this is the right file, or use a part of it.",
+        )
+
+
+def unreadable(path: Path, kind: str, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot read the {kind} file: {error.strerror}.",
+        where=str(path),
+        mend="Check its path and permissions.",
+    )
 
 
 def missing_file(path: Path, kind: str, key: str = "") -> InputError:

@@ -1,70 +1,138 @@
-"""A data file or folder, as train, dev and test tasks."""
+"""A data file, a folder of them or a dataset on the Hub, as train, dev and test tasks."""
 
 import hashlib
-import re
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
-from burnish.envs.data.records import SUFFIXES, read_records
+from burnish.envs.data import hub
+from burnish.envs.data.folder import data_files, split_files
+from burnish.envs.data.names import Columns, fold, split_named
+from burnish.envs.data.parquet import name_labels
+from burnish.envs.data.reading import Reading
+from burnish.envs.data.records import read_records
 from burnish.envs.data.rows import to_task
 from burnish.errors import InputError, shorten
 from burnish.types import Task, as_text
 
 HELD_OUT_SHARE = 0.1
-_NAMES = {"train": ("train",), "dev": ("dev", "validation", "valid", "val"), "test": ("test",)}
-# Found so that they can be refused: a dev.csv must not be passed over in silence.
-_OTHER_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 _LIKE_A_PROMPT = {"context", "passage", "document", "choices", "options", "history", "schema"}
+_LIKE_MESSAGES = tuple(f"[{{{q}{key}{q}" for key in ("role", "content", "from") for q in "\"'")
 
 
 @dataclass
 class Dataset:
     splits: dict[str, list[Task]] = field(default_factory=dict)
-    _files: list[Path] = field(default_factory=list)
-    _passed_over: list[Path] = field(default_factory=list)
+    _description: str = ""
+    _notes: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, path: Path, input_column: str | None, output_column: str | None) -> "Dataset":
-        candidates = _data_files(path)
-        files = _split_files(path, candidates) if path.is_dir() else {"train": path}
-        dataset = cls(_files=[file for split, file in files.items() if split != "test"])
-        dataset._passed_over = [file for file in candidates if file not in files.values()]
+        candidates = data_files(path)
+        files = split_files(path, candidates) if path.is_dir() else {"train": path}
+        used = " and ".join(file.name for split, file in files.items() if split != "test")
+        dataset = cls(_description=used)
+        unread = [f.name for f in candidates if f not in files.values() and f.suffix != ".json"]
+        dataset._pass_over(unread, "files")
         for split, file in files.items():
-            tasks = dataset.splits[split] = []
-            for line, row in read_records(file):
-                try:
-                    columns = (input_column, output_column)
-                    tasks.append(to_task(row, f"{file.name}:{line}", *columns, f"{file}:{line}"))
-                except InputError as error:
-                    error.where = f"{file}:{line}"
-                    raise
-            if not tasks:
-                raise InputError("The data file has no rows.", where=str(file), mend="Add some.")
-        if "dev" not in dataset.splits:
-            dataset.splits["train"], dataset.splits["dev"] = hold_out(dataset.splits["train"])
-        return dataset
+            dataset._add(split, Reading(file, Columns(input_column, output_column)), {})
+        return dataset._with_dev()
+
+    @classmethod
+    def from_hub(
+        cls, id: str, commit: str, input_column: str | None, output_column: str | None
+    ) -> "Dataset":
+        found = hub.download(id, commit)
+        dataset = cls(_description=f"{id} at {commit[:7]}")
+        dataset._pass_over(found.passed_over, "splits")
+        for split, files in found.files.items():
+            for file in map(Path, files):
+                reading = Reading(file, Columns(input_column, output_column), f"{id}, {file.name}")
+                dataset._add(split, reading, found.labels)
+        return dataset._with_dev()
 
     def describe(self) -> str:
-        return " and ".join(file.name for file in self._files)
+        return self._description
 
     def warnings(self) -> Iterator[str]:
-        """What the user may expect the model to see, and it will not."""
-        if unread := [file.name for file in self._passed_over if file.suffix != ".json"]:
-            yield f"Only train, dev and test files are read, not {shorten(', '.join(unread))}."
-        columns = {name for task in self.splits["train"] for name in task.metadata}
-        if unseen := sorted(name for name in columns if name.lower() in _LIKE_A_PROMPT):
+        """What the user may expect to be read or shown to the model otherwise than it is."""
+        yield from self._notes
+        train = self.splits["train"]
+        columns = {name for task in train for name in task.metadata}
+        if unseen := sorted(name for name in columns if fold(name) in _LIKE_A_PROMPT):
             yield f"The model does not see {', '.join(unseen)}. If it should, put it in the input."
+        if all(isinstance(t.input, str) and t.input.startswith(_LIKE_MESSAGES) for t in train):
+            yield "The inputs look like messages, but are read as text. Call their column messages."
 
     def tasks(self, split: str) -> list[Task]:
         return self.splits.get(split, [])
 
+    def _add(self, split: str, reading: Reading, labels: dict[str, list[str]]) -> None:
+        tasks = self.splits.setdefault(split, [])
+        name, columns = reading.path.name, reading.columns
+        for number, row in read_records(reading):
+            place = reading.place(number)
+            name_labels(labels, row)
+            try:
+                tasks.append(to_task(row, f"{name}:{number}", columns.input, columns.output, place))
+            except InputError as error:
+                error.where = place
+                raise
+        if not tasks:
+            raise reading.error(None, "The data file has no rows.", "Add some.")
+        self._notes += reading.notes.values()
+
+    def _pass_over(self, names: list[str], kind: str) -> None:
+        if names:
+            listed = shorten(", ".join(names))
+            self._notes.append(f"Only train, dev and test {kind} are read, not {listed}.")
+
+    def _with_dev(self) -> "Dataset":
+        if "dev" not in self.splits:
+            self.splits["train"], self.splits["dev"] = hold_out(self.splits["train"])
+        return self
+
+
+def read_tasks(
+    path: str | Path, split: str, *, input: str | None = None, output: str | None = None
+) -> list[Task]:
+    """The tasks of one split of a data file or folder, for an environment's own `tasks`.
+
+        def tasks(self, split):
+            return read_tasks(Path(__file__).parent, split)
+
+    Files are read as for an environment without code, and only once while they do not change.
+    `input` and `output` name the columns, where they have unusual names. A split that is missing
+    is empty. A single file gives nine tenths as "train" and the rest as "dev", unless it is itself
+    called dev or test: then it is that split, whole. A relative path starts at the current folder.
+
+    Raises `InputError`, with the file and line, for data that cannot be read.
+    """
+    path = Path(path).expanduser().absolute()
+    files = data_files(path) if path.is_dir() else [path]
+    stats = [(file, file.stat()) for file in files if file.exists()]
+    version = tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats)
+    return list(_read_once(path, input, output, version).tasks(split_named(split) or split))
+
+
+@lru_cache(maxsize=8)
+def _read_once(path: Path, input: str | None, output: str | None, version: object) -> Dataset:
+    if path.is_file() and (split := split_named(path.stem)) in ("dev", "test"):
+        dataset = Dataset()
+        dataset._add(str(split), Reading(path, Columns(input, output)), {})
+    else:
+        dataset = Dataset.read(path, input, output)
+    for note in dataset._notes:
+        warnings.warn(note, stacklevel=3)
+    return dataset
+
 
 def input_hash(task: Task, purpose: str) -> float:
     """A stable number in [0, 1), the same for inputs that differ only in case or spacing."""
-    text = unicodedata.normalize("NFC", as_text(task.input))
-    text = re.sub(r"\s+", " ", text).strip().casefold()
+    text = " ".join(unicodedata.normalize("NFC", as_text(task.input)).split()).casefold()
     return int.from_bytes(hashlib.sha256(f"{purpose}:{text}".encode()).digest()[:6]) / 2**48
 
 
@@ -80,42 +148,9 @@ def hold_out(tasks: list[Task]) -> tuple[list[Task], list[Task]]:
     )
 
 
-def _data_files(folder: Path) -> list[Path]:
-    files = sorted([*folder.glob("*"), *folder.glob("dataset/*")])
-    return [file for file in files if file.suffix.lower() in SUFFIXES + _OTHER_SUFFIXES]
-
-
-def _split_files(folder: Path, candidates: list[Path]) -> dict[str, Path]:
-    found = {}
-    for split, names in _NAMES.items():
-        files = [file for file in candidates if file.stem.lower() in names]
-        files = [file for file in files if file.suffix.lower() in SUFFIXES] or files
-        if len(files) > 1:
-            raise InputError(
-                f"Two files could be the {split} split: {files[0]} and {files[1]}.",
-                where=str(folder),
-                mend="Keep one of them.",
-            )
-        if files:
-            found[split] = files[0]
-    if "train" not in found:
-        raise InputError(
-            f"The folder {folder} has no train.jsonl.",
-            key="environment.id",
-            mend="Add one, there or in dataset/, or name the data file itself.",
-        )
-    return found
-
-
 def choose(tasks: list[Task], limit: int | None) -> list[Task]:
     """At most `limit` tasks, from all over the file (it may be sorted), the same every time."""
     if limit is None or limit >= len(tasks):
         return tasks
     ranked = sorted(range(len(tasks)), key=lambda index: input_hash(tasks[index], "sample"))
     return [tasks[index] for index in sorted(ranked[:limit])]
-
-
-def read_tasks(
-    path: str | Path, split: str, *, input: str | None = None, output: str | None = None
-) -> list[Task]:
-    return Dataset.read(Path(path), input, output).tasks(split)

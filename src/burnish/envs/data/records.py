@@ -1,80 +1,81 @@
-"""Reads the JSON objects of a data file, each with the line on which it starts."""
+"""Reads the rows of a data file, in whichever format its suffix names."""
 
-import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from burnish.config.text import read_text
-from burnish.errors import InputError, shorten
+from burnish.config.text import check_size, unreadable
+from burnish.envs.data.delimited import read_delimited
+from burnish.envs.data.json_rows import read_json
+from burnish.envs.data.names import SUFFIXES, trim
+from burnish.envs.data.parquet import read_parquet
+from burnish.envs.data.reading import (
+    MAX_FILE_BYTES,
+    MAX_ROWS,
+    TOO_MANY,
+    USE_A_PART,
+    Reading,
+    Records,
+)
+from burnish.envs.data.workbook import read_workbook
 
-SUFFIXES = (".jsonl", ".ndjson", ".json")
-MAX_FILE_BYTES = 2**30
-MAX_ROW_CHARACTERS = 10_000_000
-MAX_NESTING = 64
-_BLANK = re.compile(r"[\s\ufeff]*")
-_BETWEEN_ROWS = re.compile(r"[\s\ufeff]*,?\s*")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ROW_MEND = 'Write each row as one JSON object, like {"input": "…", "output": "…"}.'
-
-
-def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Takes JSON Lines, or one JSON array."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise InputError(
-            "This version reads data only from .jsonl and .json files.",
-            where=str(path),
-            mend=_ROW_MEND,
-        )
-    text = read_text(path, "data", MAX_FILE_BYTES).rstrip()
-    start, stop = _skip(_BLANK, text, 0), len(text)
-    if text.startswith("[", start):
-        if not text.endswith("]"):
-            last = text.count("\n") + 1
-            raise _broken(path, last, "The file opens a JSON array and does not close it.")
-        start, stop = _skip(_BLANK, text, start + 1), stop - 1
-    decoder = json.JSONDecoder()
-    line, counted = 1, 0
-    while start < stop:
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            row, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            at = f"column {error.colno}" + (f" of line {error.lineno}" * (error.lineno != line))
-            reason = error.msg.removesuffix(" at")
-            raise _broken(path, line, f"A row is not valid JSON: {reason} at {at}.") from None
-        except (ValueError, RecursionError):
-            raise _broken(
-                path, line, "A row is nested too deeply, or holds a huge number."
-            ) from None
-        if end - start > MAX_ROW_CHARACTERS:
-            raise _broken(path, line, f"A row is longer than {MAX_ROW_CHARACTERS:,} characters.")
-        if not isinstance(row, dict):
-            raise _broken(
-                path, line, f"A row is {shorten(json.dumps(row), 40)}, not a JSON object."
-            )
-        if flaw := _flaw(row, MAX_NESTING):
-            raise _broken(path, line, flaw)
-        yield line, row
-        start = _skip(_BETWEEN_ROWS, text, end)
+_READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
+    **dict.fromkeys((".csv", ".tsv"), read_delimited),
+    ".parquet": read_parquet,
+    ".xlsx": read_workbook,
+}
+_FORMATS = f"{', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}"
+# How a file starts, the reader that takes it, what it is, and the mend if it was given to another.
+_SIGNS = (
+    (rb"PAR1[\0-\x1f]", read_parquet, "a Parquet file", "Rename it to end in .parquet."),
+    (
+        rb"PK\x03\x04",
+        read_workbook,
+        "a workbook or a zip archive",
+        "Save a workbook as .xlsx, or unpack an archive.",
+    ),
+    (
+        rb"\xd0\xcf\x11\xe0",
+        None,
+        "an old Excel workbook (.xls), or one with a password",
+        "Save it as .xlsx, without a password.",
+    ),
+    (rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY", None, "compressed", "Unpack it."),
+    (rb"version https://git-lfs", None, "only a Git LFS pointer", "Run `git lfs pull`."),
+    (rb"(?i)\s*<(!doctype|html|\?xml)", None, "a web page or XML", "Fetch or export the raw data."),
+    (
+        rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*"[^"]*"\s*:',
+        read_json,
+        "JSON",
+        "Rename it to end in .jsonl.",
+    ),
+)
 
 
-def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
-    match = pattern.match(text, start)
-    return match.end() if match else start
+def read_records(reading: Reading) -> Records:
+    try:
+        check_size(reading.path, "data", MAX_FILE_BYTES)
+        suffix = trim(reading.path.suffix).lower()
+        _check_contents(reading, suffix)
+        for count, (number, row) in enumerate(_READERS[suffix](reading)):
+            if count == MAX_ROWS:
+                raise reading.error(None, TOO_MANY, USE_A_PART)
+            yield number, row
+    except OSError as error:
+        raise unreadable(reading.path, "data", error) from None
 
 
-def _flaw(value: Any, depth_left: int) -> str | None:
-    if isinstance(value, str):
-        return "A row holds half of a Unicode character." if _SURROGATE.search(value) else None
-    if not isinstance(value, dict | list):
-        return None
-    if not depth_left:
-        return f"A row is nested more than {MAX_NESTING} levels deep."
-    children = [*value, *value.values()] if isinstance(value, dict) else value
-    return next(filter(None, (_flaw(child, depth_left - 1) for child in children)), None)
-
-
-def _broken(path: Path, line: int, cause: str) -> InputError:
-    return InputError(cause, where=f"{path}:{line}", mend=_ROW_MEND)
+def _check_contents(reading: Reading, suffix: str) -> None:
+    with reading.path.open("rb") as file:
+        start = file.read(1024)
+    for sign, reader, kind, mend in _SIGNS:
+        if re.match(sign, start):
+            if reader and reader is _READERS.get(suffix):
+                return
+            named = f", though its name ends in {suffix}" if suffix in _READERS else ""
+            raise reading.error(None, f"The data file is {kind}{named}.", mend)
+    if suffix not in _READERS:
+        cause = f"The data file's name does not end in {_FORMATS}."
+        raise reading.error(None, cause, "Save it in one of those formats, or rename it if it is.")
+    if _READERS[suffix] in (read_parquet, read_workbook):
+        cause = f"The data file's name ends in {suffix}, but that is not its format."
+        raise reading.error(None, cause, "Give it its true suffix, such as .csv, or save it again.")

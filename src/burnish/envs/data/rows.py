@@ -1,14 +1,15 @@
 """Turns a row, in any of the common shapes, into a task."""
 
+from functools import lru_cache
 from typing import Any
 
+from burnish.envs.data.names import CONVERSATIONS, OUTPUTS, PAIRS, SYSTEMS, fold, trim
+from burnish.envs.data.values import parse_cell
 from burnish.errors import InputError, shorten, suggest
-from burnish.messages import as_messages, is_message, tidy_messages, with_system
+from burnish.messages import as_messages, is_message, tidy_messages, tidy_schemas, with_system
 from burnish.types import Message, Task, as_text
 
-_PAIRS = (("input", "output"), ("prompt", "completion"), ("question", "answer"))
-_OUTPUTS = ("output", "completion", "answer", "response")
-_CONVERSATIONS = ("messages", "conversations")
+Prompt = str | list[Message]
 
 
 def to_task(
@@ -23,42 +24,51 @@ def to_task(
     output = row.named(output_column, "output") if output_column else None
     prompt, paired_output = _read_prompt(row, input_column)
     if not output_column:
-        output = row.take(paired_output, *_OUTPUTS)
-    if isinstance(output, list) and output and is_message(output[0]):
-        prompt, output = [*as_messages(prompt), *tidy_messages(output)], None
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-        if output is not None or not prompt[-1].get("weight", 1):
-            raise InputError(
-                "The conversation ends with an assistant message that is not the row's answer.",
-                mend="End it with a user message, or with the answer and no output column.",
-            )
-        *prompt, last = prompt
-        output = last["content"]
-    if not any(m["role"] == "user" and m["content"].strip() for m in as_messages(prompt)):
+        output = row.take(paired_output, *OUTPUTS)
+    prompt, output = _with_gold(prompt, _transcript(output) or output)
+    if not _asks_something(prompt):
         raise InputError("The row's input is empty.", mend="Fill it in, or delete the row.")
-    if system := row.take("system", "system_prompt"):
+    if _is_filled(system := row.take(*SYSTEMS)):
         prompt = with_system(as_messages(prompt), as_text(system))
-    metadata = row.take("metadata")
-    if not isinstance(metadata, dict | None):
-        raise InputError("The row's metadata is not an object.", mend='Write it as {"key": …}.')
     task_id = row.take("id")
-    task_id = default_id if task_id is None else as_text(task_id)
-    return Task(task_id, prompt, output, row | (metadata or {}), _place=place)
+    task_id = as_text(task_id) if _is_filled(task_id) else default_id
+    return Task(task_id, prompt, output, _metadata(row), _place=place)
 
 
 class _Row(dict[str, Any]):
-    """Columns are found in any letter case, and leave the row when taken."""
+    """Columns are found in any letter case and spacing, and leave the row when taken."""
 
-    def find(self, *names: str) -> str | None:
-        folded = {key.strip().lower(): key for key in self}
-        found = (name if name in self else folded.get(name.lower()) for name in names)
-        return next(filter(None, found), None)
+    def __init__(self, row: dict[str, Any]) -> None:
+        super().__init__(row)
+        self._spellings = _spellings(tuple(row))
+
+    def find(self, *names: str) -> list[str]:
+        """The columns with one of these names."""
+        found = []
+        for name in names:
+            if keys := self._spellings.get(fold(name)):
+                if len(keys) > 1:
+                    raise InputError(
+                        f"The row has both {keys[0]!r} and {keys[1]!r}, which are the same name.",
+                        mend="Rename or delete one of them.",
+                    )
+                if keys[0] in self and keys[0] not in found:
+                    found.append(keys[0])
+        return found
+
+    def filled(self, *names: str) -> list[str]:
+        return [key for key in self.find(*names) if _is_filled(self[key])]
 
     def take(self, *names: str) -> Any:
-        key = self.find(*names)
-        return self.pop(key) if key else None
+        """The first value that is filled in. A table that mixes shapes leaves the rest empty."""
+        if not (keys := self.find(*names)):
+            return None
+        empty = [self.pop(key) for key in keys if not _is_filled(self[key])]
+        return next((self.pop(key) for key in keys if key in self), empty[0] if empty else None)
 
     def named(self, column: str, param: str) -> Any:
+        if column in self:
+            return self.pop(column)
         if not self.find(column):
             raise InputError(
                 f"The row has no column {column!r}, which params.{param} names.",
@@ -67,32 +77,124 @@ class _Row(dict[str, Any]):
         return self.take(column)
 
 
-def _read_prompt(row: _Row, column: str | None) -> tuple[str | list[Message], str]:
+@lru_cache(maxsize=64)
+def _spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
+    """Cached, because the rows of a file mostly have the same columns."""
+    spellings: dict[str, list[str]] = {}
+    for key in keys:
+        spellings.setdefault(fold(key), []).append(key)
+    return spellings
+
+
+def _read_prompt(row: _Row, column: str | None) -> tuple[Prompt, str]:
     """The prompt, and the name of the column that usually holds its answer."""
     if column:
-        return _prompt(row.named(column, "input")), "output"
-    if row.find(*_CONVERSATIONS):
-        return tidy_messages(row.take(*_CONVERSATIONS)), "output"
-    inputs = [name for name in ("instruction", *dict(_PAIRS)) if row.get(row.find(name) or "")]
+        value = row.named(column, "input")
+        is_chat = fold(column) in CONVERSATIONS and _is_filled(value)
+        return _conversation(parse_cell(value, column)) if is_chat else _prompt(value), "output"
+    if not (present := row.find(*CONVERSATIONS, "instruction", *PAIRS)):
+        raise InputError(
+            f"The row has no input column. It has: {shorten(', '.join(row)) or 'nothing'}.",
+            mend="Call it input, prompt, question, instruction or messages; or name your columns "
+            'with params = { input = "…", output = "…" }.',
+        )
+    for key in present:
+        if not _is_filled(row[key]):
+            del row[key]
+    inputs = [fold(key) for key in present if key in row]
+    if not inputs:
+        return "", "output"
+    if inputs[0] in CONVERSATIONS:
+        return _conversation(parse_cell(row.take(inputs[0]), inputs[0])), "output"
     if len(inputs) > 1 and inputs != ["instruction", "input"]:
         raise InputError(
             f"The row has both {inputs[0]!r} and {inputs[-1]!r}, and either could be the input.",
             mend='Join them in one column, or pick one with params = { input = "…" }.',
         )
-    if row.find("instruction"):
+    if inputs[0] == "instruction":
         parts = (row.take("instruction"), row.take("input", "context"))
-        return "\n\n".join(as_text(part) for part in parts if part not in (None, "")), "output"
-    for input_name, output_name in _PAIRS:
-        if input_name in inputs or (not inputs and row.find(input_name)):
-            return _prompt(row.take(input_name)), output_name
-    raise InputError(
-        f"The row has no input column. It has: {shorten(', '.join(row)) or 'nothing'}.",
-        mend="Call it input, prompt, question, instruction or messages; or name your columns "
-        'with params = { input = "…", output = "…" }.',
-    )
+        return "\n\n".join(as_text(part) for part in parts if _is_filled(part)), "output"
+    return _prompt(row.take(inputs[0])), PAIRS[inputs[0]]
 
 
-def _prompt(value: Any) -> str | list[Message]:
-    if isinstance(value, list) and (not value or is_message(value[0])):
-        return tidy_messages(value)
-    return "" if value is None else as_text(value)
+def _prompt(value: Any) -> Prompt:
+    return _transcript(value) or (as_text(value) if _is_filled(value) else "")
+
+
+def _transcript(value: Any) -> list[Message] | None:
+    """The messages that a value holds, if that is what it holds."""
+    listed = value.get("messages") if isinstance(value, dict) else value
+    is_chat = isinstance(listed, list) and any(map(is_message, listed))
+    return _conversation(listed) if is_chat else None
+
+
+def _conversation(value: Any) -> list[Message]:
+    return tidy_messages(list(map(_with_tool_calls, value)) if isinstance(value, list) else value)
+
+
+def _with_tool_calls(item: Any) -> Any:
+    """The older ways to write a call, ShareGPT's and OpenAI's, and calls saved as JSON text."""
+    if not isinstance(item, dict):
+        return item
+    if item.get("role", item.get("from")) in ("function_call", "tool_call"):
+        calls = item.get("content", item.get("value"))
+        item = {"role": "assistant", "weight": item.get("weight")}
+    elif not (calls := item.get("tool_calls") or item.get("function_call")):
+        return item
+    calls = parse_cell(calls, "tool call")
+    return item | {"tool_calls": calls if isinstance(calls, list) else [calls]}
+
+
+def _with_gold(prompt: Prompt, output: Any) -> tuple[Prompt, Any]:
+    """A chat's last assistant message is its gold answer or, if the row has another, a prefill."""
+    is_transcript = isinstance(output, list) and output and is_message(output[0])
+    if is_transcript and not any(message["role"] == "assistant" for message in output):
+        raise InputError(
+            "The row's output is a conversation with no assistant message.",
+            mend="Add the reply to it, or move its messages to the input.",
+        )
+    if isinstance(prompt, str) or prompt[-1]["role"] != "assistant":
+        return prompt, output
+    *earlier, last = prompt
+    gold = [last] if "tool_calls" in last else last["content"]
+    if output is not None and output not in ("", gold, [last]):
+        if "tool_calls" in last:
+            raise InputError(
+                "The conversation ends with a tool call, and the row also has an output.",
+                mend="Add the tool's result to the conversation, or remove the output.",
+            )
+        return prompt, output
+    if not last.get("weight", 1):
+        raise InputError(
+            "The conversation ends with an assistant message of weight 0, so it has no answer.",
+            mend="End it with a user message or with the answer, or add an output column.",
+        )
+    return earlier, gold
+
+
+def _asks_something(prompt: Prompt) -> bool:
+    if isinstance(prompt, str):
+        return bool(prompt.strip())
+    return any(message["role"] == "user" and message["content"].strip() for message in prompt)
+
+
+def _metadata(row: _Row) -> dict[str, Any]:
+    if not row:
+        return {}
+    listed = parse_cell(row.take("metadata"), "metadata")
+    if not isinstance(listed, dict | None):
+        raise InputError("The row's metadata is not an object.", mend='Write it as {"key": …}.')
+    column = row.take("tools")
+    metadata = {trim(key): value for key, value in row.items()} | (listed or {})
+    within = metadata.pop("tools", None)
+    if tools := parse_cell(column, "tools") or parse_cell(within, "tools"):
+        metadata["tools"] = tidy_schemas(_each_parsed(tools))
+    return metadata
+
+
+def _each_parsed(tools: Any) -> Any:
+    return [parse_cell(tool, "tools") for tool in tools] if isinstance(tools, list) else tools
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value is not None and value != []
