@@ -16,7 +16,7 @@ from command import timed_train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish import Task
-from burnish.envs.builtin import CITIES, lookup
+from burnish.envs.builtin.facts import CITIES, lookup
 
 CONFIG = Path(__file__).resolve().parent.parent / "examples/demo.toml"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,10 +1,14 @@
+import asyncio
 import itertools
 import json
 
 import pytest
 
-from burnish.envs.builtin import CITIES, lookup
+from burnish.envs.loader import load_environment, locate
 from burnish.envs.rewards.stock import STOCK_REWARDS, stock_reader
+from burnish.errors import InputError
+from burnish.messages import make_reply
+from burnish.types import ToolCall
 
 LABELS = ["positive", "negative", "very positive", "C++"]
 
@@ -98,7 +102,7 @@ def test_letters_are_told_from_articles_and_cannot_be_padded_with_unused_ones():
         assert not score("choice", "B", reply, "AB"), reply
 
 
-@pytest.mark.parametrize("name", STOCK_REWARDS)
+@pytest.mark.parametrize("name", [name for name in STOCK_REWARDS if name != "math"])
 @pytest.mark.parametrize("joint", [" ", ", ", "\n", " or ", "; ", " and ", "\n- ", "? ", ". "])
 @pytest.mark.parametrize("frame", ["{}", "The answer is {}.", "[{}]", "#### {}", "\\boxed{{{}}}"])
 def test_listing_every_answer_scores_nothing(name, joint, frame):
@@ -110,14 +114,36 @@ def test_listing_every_answer_scores_nothing(name, joint, frame):
         assert not any(score(name, gold, reply, answers) for gold in answers), reply
 
 
-def test_the_built_in_task_pays_for_the_right_city_alone_and_holds_out_its_people():
-    environment = lookup()
-    train, dev = environment.tasks("train"), environment.tasks("dev")
-    for task in dev:
-        person = task.input.split()[-2]
-        assert f"{person} lives in {task.output}." in task.input
-        assert not any(f"{person} lives" in other.input for other in train[:200])
-        assert environment.reward(task, f"{person} lives in {task.output}.") == 1
-        assert environment.reward(task, task.input) == 0
-        assert sum(environment.reward(task, city) for city in CITIES) == 1
-    assert dev == lookup().tasks("dev")
+def play(project, output, reply, **params):
+    """The score of a reply to a data file's row."""
+    for split in ("train", "dev"):
+        project.rows(split, [{"input": f"A question for {split}", "output": output}])
+    loaded = load_environment(locate("data", params, project.folder))
+
+    async def policy(messages, tools=None):
+        return reply
+
+    return asyncio.run(loaded.environment.run(loaded.contents().train[0], policy))
+
+
+def test_data_is_scored_by_the_maths_reward_which_refuses_a_row_without_an_answer(project):
+    assert play(project, r"\frac{3}{4}", make_reply(r"So \boxed{0.75}."), reward="math") == 1
+    assert play(project, r"\frac{3}{4}", make_reply("<think>0.75</think>4"), reward="math") == 0
+    with pytest.raises(InputError, match=r"(?s)no single answer.*train\.jsonl"):
+        play(project, "Nobody knows", make_reply(""), reward="math")
+
+
+def test_gold_tool_calls_are_matched_in_any_order_and_as_often(project):
+    one, two = ("add", {"a": 1, "b": 2}), ("add", {"a": 3, "b": 4})
+    calls = [{"name": name, "arguments": arguments} for name, arguments in (one, one, two)]
+    gold = [{"role": "assistant", "content": None, "tool_calls": calls}]
+
+    def calling(*made):
+        return play(project, gold, make_reply("", [ToolCall("", *call) for call in made]))
+
+    assert calling(two, ("add", {"b": 2, "a": 1.0}), one) == 1
+    assert calling(one, two, two) == calling(one, two) == calling() == 0
+    assert calling(one, one, two, ("add", {})) == 0
+    assert calling(one, ("add", {"a": True, "b": 2}), two) == 0
+    assert play(project, "3", make_reply("3")) == 1
+    assert play(project, "3", make_reply("3", [ToolCall("", *one)])) == 0

@@ -9,7 +9,13 @@ from burnish.envs.data.dataset import Dataset
 from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
 from burnish.envs.params import DATA_PARAMS, check_text_params
 from burnish.envs.rewards.maths import math_answer, require_math_verify
-from burnish.envs.rewards.stock import STOCK_REWARDS, gold_answer, same_answer, stock_reader
+from burnish.envs.rewards.stock import (
+    STOCK_REWARDS,
+    gold_answer,
+    same_answer,
+    same_calls,
+    stock_reader,
+)
 from burnish.envs.single_turn import SingleTurn
 from burnish.envs.user_code import CODE_FILE
 from burnish.errors import InputError, shorten, suggest
@@ -52,8 +58,7 @@ def _with_stock_reward(
 
     def score(task: Task, reply: Reply) -> float:
         if (wanted := _gold_calls(task)) or reply.tool_calls:
-            made, asked = ([(c.name, c.arguments) for c in cs] for cs in (reply.tool_calls, wanted))
-            return float(len(made) == len(asked) and all(call in made for call in asked))
+            return same_calls(reply.tool_calls, wanted)
         return reward(task, reply.text)
 
     environment = SingleTurn(lambda split: dataset().tasks(split), score, params.get("system"))

@@ -27,6 +27,13 @@ _WORD = re.compile(
     flags=re.IGNORECASE,
 )
 _PLAIN_NUMBER = re.compile(r"[-\u2212]?[$€£]?(?:\d{1,3}(?:,\d{3})+|\d*)\.?\d*(?:[eE][-+]?\d+)?")
+_GAP = re.compile(r"(?<=\d)(?:\s|~|\\[,;:! ]|\\q?quad)+(?=\d)")
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.^_])\d{1,3}(?:(?: |\\,)\d{3})+(?!\d)")
+_MIXED_NUMBER = re.compile(r"(?<=\d) (\d+)/(\d+)")
+_OR = r"[\s$*,})\]\\]{1,9}(?:or|maybe|perhaps)(?: maybe| perhaps)?[\s$*(\[\\]{1,9}"
+_HEDGE_BEFORE = re.compile(rf"\d{_OR}(?:boxed\{{)?\Z")
+_HEDGE_AFTER = re.compile(rf"{_OR}(?:-?\d|d?frac|sqrt)")
+_HEDGE_IN_TEXT = re.compile(r"\\text[a-z]*\{[^{}]*\b(?:or|and|maybe|perhaps) -?\d")
 
 
 def read_formula(text: str) -> str | None:
@@ -35,8 +42,24 @@ def read_formula(text: str) -> str | None:
     Several answers are joined into one list, which equals only a gold answer that is that list.
     """
     offered = _boxed(text) or _marked(text) or _unmarked(text)
-    formula = ", ".join(dict.fromkeys(one.strip() for one in offered))
-    return formula if 0 < len(formula) <= MAX_FORMULA_CHARACTERS else None
+    distinct = list(dict.fromkeys(one.strip() for one in offered))
+    formula = ", ".join(distinct)
+    if not 0 < len(formula) <= MAX_FORMULA_CHARACTERS or _HEDGE_IN_TEXT.search(formula):
+        return None
+    return None if len(distinct) == 1 and _is_hedged(formula, text) else _without_gaps(formula)
+
+
+def _is_hedged(formula: str, text: str) -> bool:
+    """Whether the text's last word on it is "this or another", outside the delimiters."""
+    before, found, after = text.rpartition(formula)
+    return bool(found and (_HEDGE_BEFORE.search(before[-40:]) or _HEDGE_AFTER.match(after)))
+
+
+def _without_gaps(formula: str) -> str:
+    """math-verify adds up numbers that stand side by side, so that "20 22" would be 42."""
+    formula = _SPACED_THOUSANDS.sub(lambda number: re.sub(r"\D", "", number[0]), formula)
+    formula = _MIXED_NUMBER.sub(r"\\frac{\1}{\2}", formula)
+    return _GAP.sub(", ", formula)
 
 
 def _boxed(text: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from burnish.envs.rewards.endpoint import Endpoint, Refused, TryAgain
 from burnish.envs.rewards.verdicts import Question
 from burnish.errors import InputError, Unscored, shorten
-from burnish.types import Message, Reply, Task
+from burnish.types import Message, Task
 
 FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
@@ -31,7 +31,7 @@ def judge(
     retries: int = 4,
     timeout: float = 30,
     deadline: float = 100,
-) -> Callable[[Task, str | Reply | Sequence[Message]], Awaitable[float]]:
+) -> Callable[[Task, str | Sequence[Message]], Awaitable[float]]:
     """An async reward from 0 to 1: the score that `model` gives a reply by `rubric`.
 
     `base_url` is an OpenAI-style endpoint, by default OPENAI_BASE_URL. `api_key_env` names the
@@ -68,9 +68,8 @@ def judge(
                     raise Refused(f"{failure} Another try would pass the deadline.") from None
             await asyncio.sleep(pause)
 
-    async def reward(task: Task, reply: str | Reply | Sequence[Message]) -> float:
-        said = reply.text if isinstance(reply, Reply) else reply
-        question = Question.about(task, said, rubric, scale)
+    async def reward(task: Task, reply: str | Sequence[Message]) -> float:
+        question = Question.about(task, reply, rubric, scale)
         loop = asyncio.get_running_loop()
         end = loop.time() + deadline
         try:

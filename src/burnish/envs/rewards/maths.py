@@ -36,8 +36,8 @@ def require_math_verify() -> None:
 
 
 def _equal(gold: str, answer: str) -> bool:
-    from math_verify import verify
-    from math_verify.errors import TimeoutException
+    from math_verify import verify  # type: ignore[import-untyped, unused-ignore]
+    from math_verify.errors import TimeoutException  # type: ignore[import-untyped, unused-ignore]
 
     try:
         wanted = _parsed(gold)

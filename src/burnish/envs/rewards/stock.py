@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from burnish.envs.rewards.choices import choice_reader
@@ -11,7 +11,7 @@ from burnish.envs.rewards.formulas import read_formula
 from burnish.envs.rewards.numbers import read_number
 from burnish.errors import Unscored, shorten
 from burnish.messages import gold_messages
-from burnish.types import Task, split_thinking
+from burnish.types import Task, ToolCall, split_thinking
 
 STOCK_REWARDS = ("exact", "json", "number", "choice", "math")
 
@@ -75,6 +75,15 @@ def read_gold(read: Callable[[str], T | None], task: Task) -> T:
 
 def same_answer(read: Reader, task: Task, reply: str) -> float:
     return float(read(reply) == read_gold(read, task))
+
+
+def same_calls(made: Sequence[ToolCall], wanted: Sequence[ToolCall]) -> float:
+    """The same tools with the same arguments, as often, in any order."""
+    ours, theirs = (
+        [(call.name, _comparable(call.arguments)) for call in calls] for calls in (made, wanted)
+    )
+    same_number = len(ours) == len(theirs)
+    return float(same_number and all(ours.count(call) == theirs.count(call) for call in theirs))
 
 
 def stock_reader(name: str, gold_answers: Iterable[str] = ()) -> Reader:
