@@ -1,47 +1,67 @@
 """An environment that a user's Python file defines, in whichever form."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from burnish.envs.data.dataset import Dataset
+from burnish.envs.factory import Factory
+from burnish.envs.foreign import flash
+from burnish.envs.foreign.trl import TrlRewards
 from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
-from burnish.envs.params import DATA_PARAMS, check_params, check_text_params
+from burnish.envs.params import DATA_PARAMS, check_text_params
 from burnish.envs.single_turn import Scorer, SingleTurn
 from burnish.envs.user_code import blaming, code_digest, import_environment
 from burnish.errors import InputError
+
+# Reads the folder's data, given the names of the input and output columns.
+Reader = Callable[[Path, str | None, str | None], Dataset]
 
 
 def from_code(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
     module = import_environment(path)
     if callable(factory := getattr(module, "load_environment", None)):
-        return _from_factory(factory, path, params)
+        return _from_factory(Factory(factory, path), params)
+    if trl := TrlRewards.declared_in(module, path):
+        return _from_scorer(trl.score, trl.read, path, params, trl.warnings())
     reward: Any = getattr(module, "reward", None)
     if not _takes_two_arguments(reward):
         raise InputError(
             f"{path.name} defines neither reward(task, reply) nor load_environment().",
             where=str(path),
-            mend="Add `def reward(task, reply) -> float`, taking exactly those two arguments.",
+            mend="Add `def reward(task, reply) -> float`, taking exactly those two arguments, "
+            "or list functions written for TRL as `reward_funcs = […]`.",
         )
-    return _from_scorer(lambda task, reply: reward(task, reply.text), path, params)
+    return _from_scorer(lambda task, reply: reward(task, reply.text), Dataset.read, path, params)
 
 
-def _from_factory(
-    factory: Callable[..., Any], path: Path, params: Mapping[str, Any]
-) -> LoadedEnvironment:
-    accepted = inspect.signature(factory).parameters
-    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in accepted.values()):
-        check_params(params, accepted)
+def _from_factory(factory: Factory, params: Mapping[str, Any]) -> LoadedEnvironment:
+    path = factory.path
+    for_flash = flash.imports_flash(path)
+    environment = None if for_flash else factory.call(params)
+    # Where only that call imported Flash's SDK, it is repeated with Flash's arguments.
+    if for_flash or flash.is_flash(environment):
+        arguments = flash.flash_arguments(path.resolve().parent, params)
+        environment = factory.call(arguments, flash.FLASH_PARAMS)
+        if flash.is_flash(environment):
+            return flash.from_flash(environment, factory, params, arguments)
     with blaming(path, "load_environment()"):
-        environment = factory(**params)
         # Every worker asks for the tasks, since run() may rely on what tasks() sets up.
-        contents = contents_of(environment, str(path), path.name, code_digest=code_digest(path))
+        contents = contents_of(
+            environment,
+            str(path),
+            path.name,
+            code_digest=code_digest(path),
+            warnings=list(factory.warnings(params)),
+        )
     return LoadedEnvironment(environment, lambda: contents)
 
 
-def _from_scorer(score: Scorer, path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
+def _from_scorer(
+    score: Scorer, read: Reader, path: Path, params: Mapping[str, Any], warnings: Sequence[str] = ()
+) -> LoadedEnvironment:
     if "reward" in params:
         raise InputError(
             f"params.reward would be ignored, because {path.name} has its own reward().",
@@ -49,7 +69,7 @@ def _from_scorer(score: Scorer, path: Path, params: Mapping[str, Any]) -> Loaded
             mend="Remove one of the two.",
         )
     check_text_params(params, DATA_PARAMS)
-    dataset = cache(lambda: Dataset.read(path.parent, params.get("input"), params.get("output")))
+    dataset = cache(lambda: read(path.parent, params.get("input"), params.get("output")))
     environment = SingleTurn(lambda split: dataset().tasks(split), score, params.get("system"))
 
     def contents() -> Contents:
@@ -59,7 +79,7 @@ def _from_scorer(score: Scorer, path: Path, params: Mapping[str, Any]) -> Loaded
             f"{dataset().describe()}, scored by {path.name}",
             code_digest=code_digest(path),
             system=environment.system,
-            warnings=list(dataset().warnings()),
+            warnings=[*dataset().warnings(), *warnings],
         )
 
     return LoadedEnvironment(environment, contents)

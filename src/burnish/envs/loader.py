@@ -1,49 +1,71 @@
 """Finds what an environment's id names, and loads it. Only loading runs the user's code."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from burnish.config.text import missing_file
+from burnish.envs import git
 from burnish.envs.builtin import BUILT_IN
+from burnish.envs.data import hub
+from burnish.envs.foreign import reasoning_gym
 from burnish.envs.from_code import from_code
+from burnish.envs.git_address import git_address
 from burnish.envs.loaded import LoadedEnvironment, contents_of
-from burnish.envs.no_code import from_data
+from burnish.envs.no_code import from_data, from_hub
 from burnish.envs.params import check_params
 from burnish.envs.user_code import CODE_FILE
-from burnish.errors import suggest
+from burnish.errors import InputError, suggest
+
+Kind = Literal["built in", "data", "hub", "reasoning-gym", "code"]
 
 
 @dataclass(frozen=True)
 class Spec:
     """All that a process needs to load an environment."""
 
-    kind: Literal["built in", "data", "code"]
+    kind: Kind
     target: str  # a name or a path
     params: dict[str, Any]
     commit: str | None = None  # of a source that was fetched
+    name: str = "run"  # for a run that is given no other
 
     @property
     def needs_workers(self) -> bool:
         """Whether it runs code that is not Burnish's own, and so might hang or crash."""
-        return self.kind == "code"
+        return self.kind in ("code", "reasoning-gym") or self.params.get("reward") == "math"
 
 
 def locate(id_: str, params: Mapping[str, Any], root: Path, commit: str | None = None) -> Spec:
     """`root` is where relative paths start, and `commit` is the one that a run is pinned to."""
-    if id_ in BUILT_IN and not (root / id_).exists():
-        return Spec("built in", id_, dict(params))
+
+    def spec(kind: Kind, target: str | Path, name: str, commit: str | None = None) -> Spec:
+        return Spec(kind, str(target), dict(params), commit, _run_name(name))
+
     path = root / os.path.expanduser(id_)  # noqa: PTH111 (it leaves an unknown ~user alone)
-    if not os.path.exists(path):  # noqa: PTH110 (false, not an error, for a name that is too long)
-        error = missing_file(path, "data file or folder", key="environment.id")
-        if (hint := suggest(id_, BUILT_IN)).startswith("Did"):
-            error.mend = hint
-        raise error
-    if (path / CODE_FILE).is_file():
-        path /= CODE_FILE
-    return Spec("code" if path.suffix == ".py" else "data", str(path), dict(params))
+    if _exists(path):
+        return spec(*_code_or_data(path), _name_of(path.resolve(), path.is_dir()))
+    if id_ in BUILT_IN:
+        return spec("built in", id_, id_)
+    if task := reasoning_gym.task_name(id_):
+        return spec("reasoning-gym", task, task)
+    if address := git_address(id_):
+        snapshot, commit = git.snapshot(address, commit)
+        path = git.place_in(snapshot, address)
+        name = _name_of(Path(address.repository_name, address.path), path.is_dir())
+        return spec(*_code_or_data(path), name, commit)
+    missing = _missing(id_, path)
+    # `data/bookngs` has the form of a hub id, but beside a folder called data it is a slip.
+    if not hub.is_hub_id(id_) or _exists(root / id_.partition("/")[0]):
+        raise missing
+    try:
+        return spec("hub", id_, id_.rpartition("/")[2], hub.pin(id_, commit))
+    except InputError as error:
+        error.cause = f"{missing.cause} {error.cause}"
+        raise
 
 
 def load_environment(spec: Spec) -> LoadedEnvironment:
@@ -51,7 +73,39 @@ def load_environment(spec: Spec) -> LoadedEnvironment:
         return from_code(Path(spec.target), spec.params)
     if spec.kind == "data":
         return from_data(Path(spec.target), spec.params)
+    if spec.kind == "hub":
+        assert spec.commit
+        return from_hub(spec.target, spec.commit, spec.params)
+    if spec.kind == "reasoning-gym":
+        return reasoning_gym.from_reasoning_gym(spec.target, spec.params)
     check_params(spec.params, ())
     environment = BUILT_IN[spec.target]()
     description = f"{spec.target} (built in)"
     return LoadedEnvironment(environment, lambda: contents_of(environment, "", description))
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (false, not an error, for a name that is too long)
+
+
+def _code_or_data(path: Path) -> tuple[Kind, Path]:
+    if (path / CODE_FILE).is_file():
+        return "code", path / CODE_FILE
+    return "code" if path.suffix == ".py" and path.is_file() else "data", path
+
+
+def _missing(id_: str, path: Path) -> InputError:
+    error = missing_file(path, "data file or folder", key="environment.id")
+    if (hint := suggest(id_, BUILT_IN)).startswith("Did"):
+        error.mend = hint
+    return error
+
+
+def _name_of(path: Path, is_folder: bool) -> str:
+    if path.name == CODE_FILE:
+        return path.parent.name
+    return path.name if is_folder else path.stem
+
+
+def _run_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:100] or "run"

@@ -15,11 +15,15 @@ class UnknownParam(InputError):
 def check_params(params: Mapping[str, Any], accepted: Collection[str]) -> None:
     for name in params:
         if name not in accepted:
-            raise UnknownParam(
-                f"The environment has no param {shorten(name)!r}.",
-                key=f"environment.params.{name}",
-                mend=suggest(name, accepted) if accepted else "It takes none.",
-            )
+            raise unknown_param(name, accepted)
+
+
+def unknown_param(name: str, accepted: Collection[str]) -> UnknownParam:
+    return UnknownParam(
+        f"The environment has no param {shorten(name)!r}.",
+        key=f"environment.params.{name}",
+        mend=suggest(name, accepted) if accepted else "It takes none.",
+    )
 
 
 def check_text_params(params: Mapping[str, Any], accepted: Collection[str]) -> None:

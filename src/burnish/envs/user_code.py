@@ -1,5 +1,6 @@
 """Imports a user's environment.py, with its sibling modules."""
 
+import asyncio
 import hashlib
 import importlib
 import sys
@@ -8,10 +9,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
-from burnish.errors import BurnishError, InputError, shorten, user_traceback
+from burnish.errors import BurnishError, InputError, shorten, suggest, user_traceback
 
 CODE_FILE = "environment.py"
 _MODULE = "burnish_environment"
+_EXTRAS = {
+    "datasets": "datasets",
+    "freesolo": "flash",
+    "math_verify": "math",
+    "reasoning_gym": "reasoning-gym",
+}
 _on_path: list[str] = []
 _siblings: list[str] = []
 
@@ -27,7 +34,7 @@ def blaming(path: Path | str, doing: str) -> Iterator[None]:
         raise InputError(
             f"{doing} raised {type(error).__name__}: {shorten(error)}",
             where=str(path),
-            mend="Correct the code shown below.",
+            mend=_mend(error),
             detail=user_traceback(error),
         ) from None
 
@@ -48,12 +55,44 @@ def import_environment(path: Path) -> ModuleType:
     return module
 
 
-def code_digest(path: Path) -> str:
+def source_code(path: Path) -> list[bytes]:
     """Of the environment that was imported last, with the siblings that it has imported."""
-    digest = hashlib.sha256(path.read_bytes())
-    for _, file in sorted(_imported_siblings().items()):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
+    siblings = [file for _, file in sorted(_imported_siblings().items())]
+    return [file.read_bytes() for file in (path, *siblings)]
+
+
+def code_digest(path: Path, also: str = "") -> str:
+    """`also` is text that shapes episodes as the code does."""
+    return hashlib.sha256(b"".join([*source_code(path), also.encode()])).hexdigest()
+
+
+@contextmanager
+def event_loop_hidden() -> Iterator[None]:
+    """Lets plain code call asyncio.run, as it may under the trainer that it was written for.
+
+    A thread would allow that too, but would break timeouts that rely on signals, as math-verify's
+    do. Nothing may be awaited inside.
+    """
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+
+
+def _mend(error: BaseException) -> str:
+    if not isinstance(error, ModuleNotFoundError) or not error.name or "." in error.name:
+        return "Correct the code shown below."
+    if extra := _EXTRAS.get(error.name):
+        return f"pip install 'burnish[{extra}]'"
+    siblings = [file.stem for folder in _on_path for file in Path(folder).glob("*.py")]
+    if (hint := suggest(error.name, siblings)).startswith("Did"):
+        return f"{hint} If not, install the package that has {error.name!r}."
+    return (
+        f"Install the package that has {error.name!r} (often `pip install {error.name}`), and "
+        "list it under [environment] as pip = […], so that it is checked before each run."
+    )
 
 
 def _imported_siblings() -> dict[str, Path]:
