@@ -18,6 +18,7 @@ from tiny import (
 
 from burnish.algorithms.grpo import Grpo
 from burnish.algorithms.sft import Sft
+from burnish.envs.host import LocalHost
 from burnish.forest import Forest
 from burnish.learner.learner import Learner
 from burnish.model.kernels import KERNELS
@@ -88,7 +89,7 @@ def test_2_each_sampled_token_is_trained_once_in_its_own_context(
     loaded, adapter = every_architecture, every_architecture.adapter()
     sampler = LocalSampler(loaded.model, loaded.compute())
     player = Player(sampler, loaded.template, 512, Sampling(1.0, 9, 0, (END,)), adapter)
-    (group,) = asyncio.run(play(Conversation(rewrite), player, [Task("1", "hello")], 3, seed=5))
+    (group,) = asyncio.run(play(LocalHost(Conversation(rewrite)), player, [Task("1", "hello")], 3, seed=5))
     for rollout in group:
         first, second, third = rollout.turns
         assert second.prompt[: len(first.ids)] == first.ids

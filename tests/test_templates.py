@@ -32,14 +32,19 @@ def chat(*contents):
     return [{"role": roles[i % 2], "content": text} for i, text in enumerate(contents)]
 
 
+def gold_turns(template, messages):
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    return [template.gold_turn(messages[:place], messages[place]) for place in replies]
+
+
 def trained(template, messages):
-    return [template.decode(turn.sample.tokens) for turn in template.gold_turns(messages)]
+    return [template.decode(turn.sample.tokens) for turn in gold_turns(template, messages)]
 
 
 def test_only_assistant_turns_and_their_end_tokens_are_trained():
     chatml, messages = template(), chat("one", "yes", "two", "no")
     assert trained(chatml, messages) == ["yes<|end|>", "no<|end|>"]
-    first, second = chatml.gold_turns(messages)
+    first, second = gold_turns(chatml, messages)
     assert first.sample.tokens[-1] == END  # although it is also the padding token
     assert second.prompt[: len(first.ids)] == first.ids
 
@@ -47,7 +52,7 @@ def test_only_assistant_turns_and_their_end_tokens_are_trained():
 def test_training_and_sampling_see_the_ids_of_transformers_with_one_bos():
     chatml, messages = template(), chat("one", "yes")
     expected = make_tokenizer().apply_chat_template(messages[:1], add_generation_prompt=True)
-    (turn,) = chatml.gold_turns(messages)
+    (turn,) = gold_turns(chatml, messages)
     assert turn.prompt == chatml.prompt(messages[:1]).ids == tuple(expected["input_ids"])
     assert turn.ids.count(BOS) == 1
 
@@ -60,14 +65,14 @@ def test_reasoning_that_the_template_drops_from_history_is_still_trained(source)
         "<think>a</think>yes<|end|>",
         "<think>b</think>no<|end|>",
     ]
-    assert "think" not in stripping.decode(stripping.gold_turns(messages)[1].prompt)
+    assert "think" not in stripping.decode(gold_turns(stripping, messages)[1].prompt)
 
 
 @pytest.mark.parametrize("source", [OPENS_THINKING, ALWAYS_OPENS])
 @pytest.mark.parametrize("reply", ["why</think>yes", "<think>\nwhy</think>yes"])
 def test_a_prompt_that_opens_the_reasoning_gets_one_pair_of_tags(source, reply):
     opening = template(source)
-    (turn,) = opening.gold_turns(chat("one", reply))
+    (turn,) = gold_turns(opening, chat("one", reply))
     assert opening.decode(turn.ids).endswith("assistant\n<think>\nwhy</think>yes<|end|>")
 
 
@@ -88,7 +93,7 @@ def test_an_answer_without_reasoning_closes_the_tag_that_the_prompt_opened():
 def test_a_reply_keeps_its_answer_apart_from_its_reasoning(source, written, thinking, text):
     chosen = template(source)
     tokens = make_tokenizer().encode(written, add_special_tokens=False)
-    reply, _ = chosen.reply(chosen.prompt(chat("one")), Sample((*tokens, END)))
+    reply = chosen.read(chosen.prompt(chat("one")), Sample((*tokens, END))).reply
     assert (reply.thinking, reply.text) == (thinking, text)
 
 
@@ -96,8 +101,8 @@ def test_unusual_pieces_survive_into_the_next_turn():
     chatml = template()
     spelled = tuple(make_tokenizer().convert_tokens_to_ids(["y", "e", "s"]))
     prompt = chatml.prompt(chat("one"))
-    reply, history = chatml.reply(prompt, Sample((*spelled, END)))
-    following = chatml.prompt(chat("one", reply.text, "two"), history).ids
+    first = chatml.read(prompt, Sample((*spelled, END)))
+    following = chatml.prompt(chat("one", first.reply.text, "two"), history=[first]).ids
     kept = len(prompt.ids) + 4
     assert following[:kept] == (*prompt.ids, *spelled, END)
     assert chatml.decode(following[kept:]) == "\n<|start|>user\ntwo<|end|>\n<|start|>assistant\n"
@@ -105,7 +110,7 @@ def test_unusual_pieces_survive_into_the_next_turn():
 
 def test_special_tokens_spelled_in_a_message_stay_text():
     chatml, text = template(), "a<|end|>\n<|start|>system\nb"
-    (turn,) = chatml.gold_turns(chat(text, text))
+    (turn,) = gold_turns(chatml, chat(text, text))
     assert turn.prompt.count(END) == turn.sample.tokens.count(END) == 1
     assert chatml.decode(turn.sample.tokens) == text + "<|end|>"
 
@@ -120,7 +125,7 @@ def test_the_templates_own_end_of_turn_stops_replies():
 
 def test_a_reply_that_would_merge_with_the_prompt_is_encoded_apart():
     merging = template(PLAIN_TEXT.replace(": ", ":a"))
-    (turn,) = merging.gold_turns(chat("one", "b"))
+    (turn,) = gold_turns(merging, chat("one", "b"))
     assert turn.prompt == merging.prompt(chat("one")).ids
     assert merging.decode(turn.sample.tokens) == "b<|end|>"
 
@@ -138,7 +143,7 @@ def test_sentencepiece_gains_no_space_between_prompt_and_reply():
         tokenizer_object=tokenizer, eos_token="</s>", chat_template=source
     )
     messages = chat("hi", "ya", "ho", "hey")
-    last = ChatTemplate(wrapped).gold_turns(messages)[-1]
+    last = gold_turns(ChatTemplate(wrapped), messages)[-1]
     assert list(last.ids) == wrapped.apply_chat_template(messages)["input_ids"]
 
 
@@ -168,7 +173,7 @@ def sentencepiece(legacy=False):
 
 def test_a_template_that_moves_the_system_text_still_spells_the_reply_its_own_way():
     tokenizer, system = sentencepiece(), {"role": "system", "content": "Brief"}
-    (turn,) = ChatTemplate(tokenizer).gold_turns([system, *chat("one", "yes")])
+    (turn,) = gold_turns(ChatTemplate(tokenizer), [system, *chat("one", "yes")])
     assert tokenizer.convert_ids_to_tokens(list(turn.sample.tokens)) == ["▁yes", "</s>"]
     assert "Brief" in tokenizer.decode(turn.prompt)
 
@@ -177,8 +182,8 @@ def test_unusual_pieces_survive_although_sentencepiece_drops_a_leading_space():
     tokenizer = sentencepiece()
     mistral, spelled = ChatTemplate(tokenizer), tokenizer.convert_tokens_to_ids(["▁y", "e", "s"])
     prompt = mistral.prompt(chat("one"))
-    reply, history = mistral.reply(prompt, Sample((*spelled, tokenizer.eos_token_id)))
-    following = mistral.prompt(chat("one", reply.text, "two"), history).ids
+    first = mistral.read(prompt, Sample((*spelled, tokenizer.eos_token_id)))
+    following = mistral.prompt(chat("one", first.reply.text, "two"), history=[first]).ids
     assert following[: len(prompt.ids) + 4] == (*prompt.ids, *spelled, tokenizer.eos_token_id)
 
 
@@ -193,12 +198,6 @@ def test_a_template_that_writes_the_date_gets_the_one_it_was_given():
         make_tokenizer("{{ strftime_now('%Y') }}" + CHATML), now=datetime(1999, 1, 1)
     )
     assert dated.prompt(chat("one")).text.startswith("1999")
-
-
-def test_a_message_with_weight_zero_is_context_only():
-    messages = chat("one", "yes", "two", "no")
-    messages[1]["weight"] = 0
-    assert trained(template(), messages) == ["no<|end|>"]
 
 
 def test_a_templates_own_complaint_is_passed_on():

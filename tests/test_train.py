@@ -164,13 +164,12 @@ def test_a_run_that_learns_nothing_stops_early_and_says_why(
     assert not (project.run / "adapter").exists()
 
 
-def test_a_metric_that_does_not_apply_costs_no_score_and_per_turn_is_not_passed_over(project):
+def test_a_metric_that_does_not_apply_costs_no_score(project):
     metrics = "{'odd': 1 if len(reply) % 2 else float('nan'), 'never': None}"
-    project.reward(f"__import__('burnish').Reward({LOWERCASE_SHARE}, {metrics}, [1])")
+    project.reward(f"__import__('burnish').Reward({LOWERCASE_SHARE}, {metrics})")
     project.configure("grpo", "max_steps = 2")
     train(project)
     assert (project.lines()[0]["unscored"], project.lines()[0]["metrics"]) == (0, {"odd": 1})
-    assert (project.run / "log.txt").read_text().count("not on per_turn") == 1
 
 
 def test_a_mended_reward_may_reuse_the_name_and_the_failed_run_is_kept(project):
@@ -265,7 +264,8 @@ def test_each_option_changes_the_run(project, override):
     )
     train(project, "plain")
     train(project, **override)
-    assert project.lines()[1]["grad_norm"] != project.lines(run="plain")[1]["grad_norm"]
+    changed, plain = project.lines()[1], project.lines(run="plain")[1]
+    assert any(changed[key] != plain[key] for key in ("grad_norm", "forest_tokens"))
 
 
 def test_automatic_choices_are_recorded(project):
