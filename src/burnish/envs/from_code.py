@@ -40,7 +40,7 @@ def from_code(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
 def _from_factory(factory: Factory, params: Mapping[str, Any]) -> LoadedEnvironment:
     path = factory.path
     for_flash = flash.imports_flash(path)
-    environment = None if for_flash else factory.call(params)
+    environment: Any = None if for_flash else factory.call(params)
     # Where only that call imported Flash's SDK, it is repeated with Flash's arguments.
     if for_flash or flash.is_flash(environment):
         arguments = flash.flash_arguments(path.resolve().parent, params)

@@ -51,7 +51,7 @@ class Hooks:
         episode = await self._converse(example, messages, policy)
         return self._score("score_episodes", example, episode)
 
-    async def _converse(self, example: Any, messages: list[Message], policy: Policy) -> Any:
+    async def _converse(self, example: Any, messages: list[Any], policy: Policy) -> Any:
         from freesolo.environments import EnvironmentEpisode, EnvironmentTurn
 
         opening, answer = len(messages), ""

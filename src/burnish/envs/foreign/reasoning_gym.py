@@ -8,10 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from functools import cache, partial
-from importlib import metadata
 from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
 
 from burnish.envs.data.dataset import input_hash
 from burnish.envs.foreign.shared import RowTask, row_of
@@ -46,6 +43,8 @@ def task_name(id_: str) -> str | None:
 
 
 def from_reasoning_gym(name: str, params: Mapping[str, Any]) -> LoadedEnvironment:
+    from importlib import metadata
+
     from reasoning_gym.factory import DATASETS
 
     if name not in DATASETS:
@@ -88,6 +87,8 @@ def from_reasoning_gym(name: str, params: Mapping[str, Any]) -> LoadedEnvironmen
 
 
 def _config(config_class: Any, params: Mapping[str, Any]) -> Any:
+    from pydantic import TypeAdapter, ValidationError
+
     check_params(params, [field.name for field in dataclasses.fields(config_class)] + ["system"])
     settings = {"seed": 0, "size": DEFAULT_SIZE} | dict(params)
     check_text_params({"system": settings.pop("system", "")}, ["system"])
