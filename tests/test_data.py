@@ -1,13 +1,14 @@
 import json
+import os
 
 import pytest
 
-from burnish.envs.data.dataset import choose, hold_out
-from burnish.envs.data.records import read_records
+from burnish.envs.data import dataset
+from burnish.envs.data.dataset import Dataset, choose, hold_out, read_tasks
 from burnish.envs.data.rows import to_task
 from burnish.envs.loader import load_environment, locate
 from burnish.errors import InputError
-from burnish.messages import with_system
+from burnish.messages import make_reply, with_system
 from burnish.types import Task
 
 QUESTION, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -27,7 +28,12 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         ({"system": "S", "input": "Q", "output": "A"}, [SYSTEM, QUESTION]),
         ({"messages": [SYSTEM, QUESTION, ANSWER]}, [SYSTEM, QUESTION]),
         ({"messages": [QUESTION], "answer": "A"}, [QUESTION]),
-        ({"prompt": [QUESTION], "completion": [ANSWER]}, [QUESTION]),
+        ({"messages": [QUESTION, ANSWER], "output": "A"}, [QUESTION]),
+        ({"messages": json.dumps([QUESTION, ANSWER]), "output": ""}, [QUESTION]),
+        ({"messages": repr([QUESTION, ANSWER])}, [QUESTION]),
+        ({" System Prompt": "S", "\ufeffInput ": "Q", "output": "A"}, [SYSTEM, QUESTION]),
+        ({"messages": None, "prompt": "Q", "output": None, "completion": "A", "id": ""}, "Q"),
+        ({"input": "Q", "output": "A", "system": "", "metadata": "", "tools": "[]"}, "Q"),
         ({"messages": [{"role": "user", "content": [{"text": "Q"}]}, ANSWER]}, [QUESTION]),
         (
             {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
@@ -51,20 +57,65 @@ def test_the_system_param_joins_a_rows_own_system_message():
     ]
 
 
+def calling(*calls):
+    return {"role": "assistant", "content": None, "tool_calls": list(calls)}
+
+
+ADD, RESULT = {"name": "add", "arguments": {"a": 1}}, {"role": "tool", "content": "2"}
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": ADD}]}
+
+
 @pytest.mark.parametrize(
-    ("data", "lines"),
+    "call",
     [
-        (LINES.encode(), [1, 2]),
-        (LINES.encode("utf-8-sig"), [1, 2]),
-        (LINES.encode("utf-16"), [1, 2]),
-        (LINES.replace("\n", "\r\n").encode(), [1, 2]),
-        (("\n" + LINES.replace("\n", "\n \n")).encode(), [2, 4]),
-        (json.dumps(ROWS, indent=1).encode(), [2, 6]),
+        calling(ADD),
+        calling({"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}),
+        {"role": "assistant", "tool_calls": json.dumps([ADD])},
+        {"role": "assistant", "content": None, "function_call": ADD},
+        {"from": "function_call", "value": json.dumps(ADD)},
     ],
 )
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data, lines):
-    (tmp_path / "rows.jsonl").write_bytes(data)
-    assert list(read_records(tmp_path / "rows.jsonl")) == list(zip(lines, ROWS, strict=True))
+def test_a_tool_call_is_the_same_however_it_is_written(call):
+    assert to_task({"messages": [QUESTION, call]}, "1", None, None) == Task("1", [QUESTION], [CALL])
+    chat = [QUESTION, call, {"from": "observation", "value": "2"}, ANSWER]
+    expected = Task("1", [QUESTION, CALL, RESULT], "A")
+    assert to_task({"conversations": chat}, "1", None, None) == expected
+
+
+def test_parallel_calls_keep_their_results_and_ids():
+    calls = calling(ADD | {"id": "a"}, ADD | {"id": "b"})
+    results = [RESULT | {"tool_call_id": id_} for id_ in "ab"]
+    task = to_task({"messages": [QUESTION, calls, *results, ANSWER]}, "1", None, None)
+    assert [call["id"] for call in task.input[1]["tool_calls"]] == ["a", "b"]
+    assert (task.input[2:], task.output) == (results, "A")
+
+
+SCHEMA = {"name": "add", "parameters": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"Tools": [SCHEMA]},
+        {"tools": json.dumps([{"type": "function", "function": SCHEMA}])},
+        {"tools": [json.dumps(SCHEMA)]},
+        {"metadata": json.dumps({"tools": [SCHEMA]})},
+    ],
+)
+def test_tools_join_the_metadata_in_one_form(columns):
+    task = to_task({"input": "Q"} | columns, "1", None, None)
+    assert task.metadata == {"tools": [{"type": "function", "function": SCHEMA}]}
+
+
+@pytest.mark.parametrize("wrap", [list, lambda messages: {"messages": messages}])
+def test_an_output_that_is_a_transcript_stays_one(wrap):
+    row = {"input": "Q", "output": wrap([calling(ADD), RESULT, ANSWER])}
+    assert to_task(row, "1", None, None) == Task("1", "Q", [CALL, RESULT, ANSWER])
+
+
+def test_an_input_that_ends_in_a_reply_beside_an_output_is_a_prefill():
+    task = to_task({"prompt": [QUESTION, ANSWER], "completion": "BC"}, "1", None, None)
+    assert task == Task("1", [QUESTION, ANSWER], "BC")
 
 
 @pytest.mark.parametrize(
@@ -83,10 +134,19 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data, lines):
         (b'{"input": null, "output": "b"}', "input is empty"),
         (b'{"input": "a"}', "no answer"),
         (b'{"input": "a", "output": "b", "metadata": 3}', "metadata"),
-        (b'{"messages": "a"}', "not a list of messages"),
+        (b'{"input": "a", "input": "b"}', "key 'input' twice"),
+        (b'{"input": "a", "Input": "b"}', "the same name"),
+        (b'{"input": "a\0"}', "NUL"),
+        (b'{"input": ' + b"9" * 5000 + b"}", "thousands of digits"),
+        (b'{"input": "a", "tools": [{"nam": "add"}]}', "not a list of functions"),
+        (b'{"input": "a", "output": [{"role": "user", "content": "b"}]}', "no assistant message"),
+        (b'{"input": [{"role": "user", "content": "a"}, "b"]}', "not a list of messages"),
+        (b'{"messages": [{"from": "function_call", "value": "add(1"}]}', "not valid JSON"),
+        (b'{"messages": "a"}', "messages is not valid JSON"),
+        (b'{"messages": ["a"]}', "not a list of messages"),
         (b'{"messages": [{"role": "usr", "content": "a"}]}', "Did you mean 'user'"),
         (b'{"messages": [{"role": "user", "content": null}]}', "not text"),
-        (b'{"messages": [{"role": "tool", "content": "a"}]}', "tool calls"),
+        (b'{"messages": [{"role": "tool", "content": "a"}]}', "input is empty"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -105,15 +165,47 @@ def test_a_gold_answer_that_the_reward_cannot_read_is_refused(tmp_path):
         load_environment(locate("rows.jsonl", {"reward": "json"}, tmp_path)).contents()
 
 
-def test_splits_are_found_in_a_dataset_folder_and_one_that_cannot_be_read_is_refused(tmp_path):
-    (tmp_path / "dataset").mkdir()
-    for name in ("train.jsonl", "Validation.JSON"):
-        (tmp_path / "dataset" / name).write_text(LINES)
-    loaded = load_environment(locate(".", {}, tmp_path)).contents()
-    assert (len(loaded.train), len(loaded.dev), loaded.environment.tasks("test")) == (2, 2, ())
-    (tmp_path / "dataset/Validation.JSON").rename(tmp_path / "dev.csv")
-    with pytest.raises(InputError, match=r"dev\.csv"):
-        load_environment(locate(".", {}, tmp_path)).contents()
+def test_splits_are_found_in_any_spelling_and_format(tmp_path):
+    (tmp_path / "Dataset").mkdir()
+    (tmp_path / "Dataset/Train .JSONL").write_text(LINES)
+    (tmp_path / "Validation.CSV").write_text("input,output\nQ,A")
+    for litter in ("~$train.xlsx", "._train.csv", "test.txt", "train.py"):
+        (tmp_path / litter).write_text("")
+    found = Dataset.read(tmp_path, None, None)
+    assert [len(found.tasks(split)) for split in ("train", "dev", "test")] == [2, 1, 0]
+    assert not list(found.warnings())
+
+
+@pytest.mark.parametrize("name", ["dev.xls", "dev.jsonl.gz", "dev.csv.txt", "train.csv"])
+def test_a_split_that_cannot_be_read_is_not_passed_over(tmp_path, name):
+    (tmp_path / "train.jsonl").write_text(LINES)
+    (tmp_path / name).write_text("input,output\nQ,A")
+    with pytest.raises(InputError, match=name):
+        Dataset.read(tmp_path, None, None)
+
+
+def test_read_tasks_reads_a_file_once_until_it_changes(tmp_path, monkeypatch):
+    path, reads, read_records = tmp_path / "rows.csv", [], dataset.read_records
+    monkeypatch.setattr(dataset, "read_records", lambda it: reads.append(it) or read_records(it))
+    path.write_text("text,label\n" + "".join(f"Q{n},A\n" for n in range(50)))
+
+    def read(split):
+        return read_tasks(str(path), split, input="text", output="label")
+
+    read("train").clear()
+    assert (len(read("train") + read("validation")), read("test"), len(reads)) == (50, [], 1)
+    path.write_text(path.read_text().replace(",A", ",B"))
+    os.utime(path, (0, 0))
+    assert {task.output for task in read("train")} == {"B"}
+
+
+def test_read_tasks_gives_a_dev_file_whole_and_passes_on_notes(tmp_path):
+    (tmp_path / "dev.csv").write_bytes("input,output\ncafé,1\nthé,2".encode("cp1252"))
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert [task.input for task in read_tasks(tmp_path / "dev.csv", "dev")] == ["café", "thé"]
+    assert read_tasks(tmp_path / "dev.csv", "train") == []
+    with pytest.raises(InputError, match=r"Did you mean 'dev\.csv'"):
+        read_tasks(tmp_path / "deb.csv", "dev")
 
 
 def tasks(count):
@@ -154,8 +246,8 @@ def test_sibling_modules_are_read_afresh_for_each_environment(tmp_path):
         (folder / "environment.py").write_text(
             "from scoring_helper import VALUE\ndef reward(task, reply): return VALUE"
         )
-        loaded = load_environment(locate(str(value), {}, tmp_path)).contents()
-        assert loaded.environment.reward(None, "") == value
+        environment = load_environment(locate(str(value), {}, tmp_path)).environment
+        assert environment.score(None, make_reply("")) == value
 
 
 def test_an_answer_that_is_a_list_of_objects_is_not_taken_for_messages():
@@ -178,6 +270,7 @@ def test_two_columns_that_could_be_the_input_are_refused_until_one_is_named():
         ("reward.py", "", ".", "reward.py is not used"),
         ("train-2.jsonl", LINES, ".", "not train-2.jsonl"),
         ("train.jsonl", '{"input": "Q", "context": "C", "output": "A"}', ".", "not see context"),
+        ("train.jsonl", json.dumps({"input": repr([QUESTION]), "output": "A"}), ".", "as text"),
         ("train.jsonl", '{"input": "Q", "output": {"a": 1}}', ".", 'reward = "json"'),
     ],
 )

@@ -38,7 +38,7 @@ class Dataset:
         unread = [f.name for f in candidates if f not in files.values() and f.suffix != ".json"]
         dataset._pass_over(unread, "files")
         for split, file in files.items():
-            dataset._add(split, Reading(file, Columns(input_column, output_column)), {})
+            dataset._add(split, Reading(file, Columns(input_column, output_column)), file.name, {})
         return dataset._with_dev()
 
     @classmethod
@@ -50,8 +50,9 @@ class Dataset:
         dataset._pass_over(found.passed_over, "splits")
         for split, files in found.files.items():
             for file in map(Path, files):
-                reading = Reading(file, Columns(input_column, output_column), f"{id}, {file.name}")
-                dataset._add(split, reading, found.labels)
+                name = file.as_posix().rpartition(f"{commit}/")[2]
+                reading = Reading(file, Columns(input_column, output_column), f"{id}, {name}")
+                dataset._add(split, reading, name, found.labels)
         return dataset._with_dev()
 
     def describe(self) -> str:
@@ -70,9 +71,10 @@ class Dataset:
     def tasks(self, split: str) -> list[Task]:
         return self.splits.get(split, [])
 
-    def _add(self, split: str, reading: Reading, labels: dict[str, list[str]]) -> None:
+    def _add(self, split: str, reading: Reading, name: str, labels: dict[str, list[str]]) -> None:
+        """A row without an id is called after `name`."""
         tasks = self.splits.setdefault(split, [])
-        name, columns = reading.path.name, reading.columns
+        columns = reading.columns
         for number, row in read_records(reading):
             place = reading.place(number)
             name_labels(labels, row)
@@ -122,7 +124,7 @@ def read_tasks(
 def _read_once(path: Path, input: str | None, output: str | None, version: object) -> Dataset:
     if path.is_file() and (split := split_named(path.stem)) in ("dev", "test"):
         dataset = Dataset()
-        dataset._add(str(split), Reading(path, Columns(input, output)), {})
+        dataset._add(str(split), Reading(path, Columns(input, output)), path.name, {})
     else:
         dataset = Dataset.read(path, input, output)
     for note in dataset._notes:

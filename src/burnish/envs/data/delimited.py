@@ -3,7 +3,6 @@
 import csv
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TextIO
@@ -14,7 +13,7 @@ from burnish.envs.data.table import HEADER_WITHIN, Header, Line, find_header, is
 from burnish.errors import InputError
 
 _SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
-_DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)  # Excel's first line
+_DECLARED = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n', re.IGNORECASE)  # Excel's first line
 _QUOTES_MEND = 'Put the whole cell in quotes, and write each quote inside it twice: "a ""b"" c".'
 
 
@@ -38,32 +37,34 @@ def read_delimited(reading: Reading) -> Records:
 
 
 def _find_dialect(file: TextIO, reading: Reading) -> tuple[_Dialect, Header] | None:
-    """The separator is the one that splits a row into known names. Cells have no say."""
-    declared = _DECLARED.fullmatch(file.readline(100))
-    usual = "\t" if reading.path.suffix.lower() == ".tsv" else ","
-    found, errors = [], []
-    for separator in [declared[1]] if declared else dict.fromkeys([usual, *_SEPARATORS]):
-        dialect, top = _Dialect(separator), []
+    """The separator is the one that splits a row into known names, not the most common one."""
+    errors: list[InputError] = []
+
+    def header_in(dialect: _Dialect) -> Header | None:
+        top: list[Line] = []
         try:
             for line in islice(_lines(file, reading, dialect, strict=False), HEADER_WITHIN):
                 top.append(line)
         except InputError as error:
             errors.append(error)
-        if header := find_header(top, reading.columns):
-            rest = [cell for cell in header.cells[1:] if cell]
-            spaced = bool(rest) and all(cell.startswith(" ") for cell in rest)
-            found.append((replace(dialect, spaced=spaced), header))
-        if separator != " " and any(', "' in separator.join(cells) for _, cells in top):
-            dialect = replace(dialect, spaced=True)
-            with suppress(InputError):
-                top = list(islice(_lines(file, reading, dialect, strict=False), HEADER_WITHIN))
-                if header := find_header(top, reading.columns):
-                    found.append((dialect, header))
+        return find_header(top, reading.columns)
+
+    declared = _DECLARED.fullmatch(file.readline(100))
+    usual = "\t" if reading.path.suffix.lower() == ".tsv" else ","
+    found = []
+    for separator in [declared[1]] if declared else dict.fromkeys([usual, *_SEPARATORS]):
+        header = header_in(dialect := _Dialect(separator))
+        if header and {cell[:1] for cell in header.cells[1:] if cell} == {" "}:
+            header = header_in(dialect := replace(dialect, spaced=True))
+        if header:
+            found.append((dialect, header))
     if errors and not found:
         raise errors[0]
     if any(header.recognised for _, header in found):
         return max(found, key=lambda pair: pair[1].rank)
-    return max(found, key=lambda pair: (-pair[1].number, pair[1].rank), default=None)
+    # The file will be refused for its names, so the error should quote the likeliest ones.
+    several = [(dialect, header) for dialect, header in found if len(header.cells) > 1]
+    return min(several or found, key=lambda pair: pair[1].number, default=None)
 
 
 def _with_or_without_quotes(

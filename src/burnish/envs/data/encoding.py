@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from typing import TextIO
+from typing import Any, TextIO, cast
 
 from burnish.config.text import marked_encoding
 from burnish.envs.data.reading import Reading
@@ -13,12 +13,14 @@ _MEND = "Save it again with the encoding UTF-8."
 _UTF8_CHARACTER = re.compile(
     rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}"
 )
-# In Windows-1252, a capital with an accent before a closing quote or the like: CAFÉ”, Gruß…
-_ALSO_WESTERN = re.compile(rb"[\xc4-\xdf][\x85\x92-\x94\x96\x97\x99\xa0\xab\xae\xbb]|\xe9\xa0\xbb")
+# In Windows-1252, a letter before a closing quote or the like: CAFÉ”, Gruß…, déjà »
+_ALSO_WESTERN = re.compile(rb"[\xc4-\xdf][\x85\x92-\x97\x99\xa0\xab\xae\xbb]|[\xe0-\xef]\xa0\xbb")
 # What other scripts and code pages look like when they are taken for Windows-1252.
 _NOT_WESTERN = re.compile(
     "[^\0-\x7f\xa0«»\u2010-\u2026]{4}|[a-z][\u201aƒ„†‡\u02c6‰ŠŽŸ¡¢£¤¥¦¨¬¯±³¹¼¾¿][a-z]|[a-z]Ž"
 )
+_UNDECODED = "\ud800"  # no decoder gives half a character, so this can mark where one failed
+codecs.register_error("burnish.mark", lambda error: (_UNDECODED, cast(Any, error).end))
 
 
 def open_text(reading: Reading) -> TextIO:
@@ -45,20 +47,18 @@ def _unmarked_utf16(start: bytes) -> str | None:
 
 def _first_bad_line(reading: Reading, encoding: str) -> int | None:
     """Where the file stops being text in this encoding."""
-    # A NUL is never text, so it can stand for whatever cannot be decoded.
-    codecs.register_error("burnish.nul", _as_nul)
     line = 1
-    with reading.path.open(encoding=encoding, errors="burnish.nul") as file:
+    with reading.path.open(encoding=encoding, errors="burnish.mark") as file:
         while chunk := file.read(_CHUNK):
-            if (bad := chunk.find("\0")) >= 0:
-                return line + chunk.count("\n", 0, bad)
-            line += chunk.count("\n")
+            good, undecoded, _ = chunk.partition(_UNDECODED)
+            good, zero, _ = good.partition("\0")
+            line += good.count("\n")
+            if zero:
+                cause = "The data file holds a NUL character, so it is damaged or is not text."
+                raise reading.error(line, cause, f"Delete the character. {_MEND}")
+            if undecoded:
+                return line
     return None
-
-
-def _as_nul(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return "\0", error.end
 
 
 def _check_western(reading: Reading, first: int) -> None:

@@ -125,7 +125,7 @@ def _require_datasets(id: str) -> None:
 
 
 def _fetch(id: str, commit: str) -> Download:
-    import datasets  # type: ignore[import-untyped]
+    import datasets
     from huggingface_hub import HfApi
 
     repo, config, _ = _parts(id)
@@ -189,7 +189,7 @@ def _check_size(id: str, commit: str, paths: list[str]) -> None:
 
 
 def _as_parquet(builder: Any, split: str) -> str:
-    import pyarrow.parquet  # type: ignore[import-untyped]
+    import pyarrow.parquet
 
     path = Path(builder.cache_dir) / f"{split}.parquet"
     draft = path.with_suffix(f".{os.getpid()}")

@@ -35,7 +35,7 @@ def _holds_columns(row: dict[str, Any]) -> bool:
     if len(columns) < 2 or not all(isinstance(column, list | dict) for column in columns):
         return False
     if all(isinstance(column, dict) for column in columns):
-        return bool(columns[0]) and all(list(column) == list(columns[0]) for column in columns)
+        return all(column and all(map(str.isdecimal, column)) for column in columns)
     same_length = len({len(column) for column in columns}) == 1
     return same_length and len(columns[0]) > 1 and not any(map(is_message, chain(*columns)))
 

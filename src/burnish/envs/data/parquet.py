@@ -31,8 +31,8 @@ Convert = Callable[[Any], Any]
 
 
 def read_parquet(reading: Reading) -> Records:
-    import pyarrow  # type: ignore[import-untyped]
-    import pyarrow.parquet  # type: ignore[import-untyped]
+    import pyarrow
+    import pyarrow.parquet
 
     reading.unit = ", row "
     try:

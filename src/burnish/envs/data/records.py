@@ -40,6 +40,7 @@ _SIGNS = (
         "Save it as .xlsx, without a password.",
     ),
     (rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY", None, "compressed", "Unpack it."),
+    (rb"\s*```", None, "a block of Markdown", "Delete the lines that start with ```."),
     (rb"version https://git-lfs", None, "only a Git LFS pointer", "Run `git lfs pull`."),
     (rb"(?i)\s*<(!doctype|html|\?xml)", None, "a web page or XML", "Fetch or export the raw data."),
     (
@@ -67,6 +68,8 @@ def read_records(reading: Reading) -> Records:
 def _check_contents(reading: Reading, suffix: str) -> None:
     with reading.path.open("rb") as file:
         start = file.read(1024)
+    if not start:
+        raise reading.error(None, "The data file is empty, so it has no rows.", "Add some.")
     for sign, reader, kind, mend in _SIGNS:
         if re.match(sign, start):
             if reader and reader is _READERS.get(suffix):
