@@ -387,7 +387,7 @@ def test_a_config_and_its_folder_train(project, capitals):
     verdict = burnish.train(config, overrides={"model": project.model}, quiet=True)
     assert verdict.n == len(Played(capitals).dev)
     steps = project.lines(run="rl")
-    assert len(steps) == 3 and all("brevity" in json.dumps(step) for step in steps)
+    assert len(steps) == 3 and all(step["metrics"]["brevity"] > 0 for step in steps)
 
 
 def test_a_multi_turn_folder_trains_on_its_per_turn_rewards(project):

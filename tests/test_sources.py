@@ -5,14 +5,19 @@ Every repository is a real one on this machine. git is allowed no protocol that 
 
 import shutil
 import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
 import pytest
 from playing import Played
+from test_data_hub import OLD, Hub
 
+import burnish
 from burnish.envs import git
 from burnish.envs.git_address import GitAddress, git_address
 from burnish.envs.loader import locate
@@ -223,6 +228,40 @@ def test_git_is_needed_only_to_fetch(repository, monkeypatch):
     assert found("github:acme/tasks", spec.commit) == spec and spec.name == "tasks"
     with pytest.raises(InputError, match="git is not installed"):
         found("github:acme/tasks")
+
+
+def test_a_run_stays_on_its_commit_when_the_branch_moves(repository, project):
+    project.configure(train="max_steps = 1")
+    overrides = {"environment.id": "github:acme/tasks@trunk:envs/quiz"}
+    first = burnish.train(project.config, overrides=overrides, quiet=True)
+    assert repository.first in (project.run / "run.json").read_text()
+    repository.commit(2)
+    assert burnish.train(project.config, overrides=overrides, quiet=True) == first
+
+
+HUB_CLIENT = """
+import sys
+from pathlib import Path
+from burnish.envs.loader import load_environment, locate
+
+spec = locate("me/csv", {}, Path(), sys.argv[1])
+print(spec.name, spec.commit, load_environment(spec).contents().train[0].output)
+locate("dta/bookings", {}, Path())
+"""
+
+
+def test_a_hub_id_is_pinned_and_one_that_is_not_there_may_be_a_path(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.other_hosts = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        settings = dict.fromkeys(("HF_ENDPOINT", "HTTPS_PROXY", "HTTP_PROXY"), url)
+        settings |= {"NO_PROXY": "127.0.0.1", "HOME": str(tmp_path), "HF_HUB_DISABLE_XET": "1"}
+        command = [sys.executable, "-c", HUB_CLIENT, OLD]
+        done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
+        server.shutdown()
+    assert done.stdout.split() == ["csv", OLD, "006"], done.stderr
+    assert "no data file or folder at dta/bookings" in done.stderr and not server.other_hosts
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path):

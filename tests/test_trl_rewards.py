@@ -138,11 +138,6 @@ def test_async_functions_run_together_and_plain_ones_may_start_a_loop(trl):
     assert played.play("abc") == Reward(7.0, metrics)
 
 
-def test_a_reply_that_was_not_sampled_still_has_a_length(trl):
-    played = trl("def reward(completion_ids, **kwargs): return [len(completion_ids[0])]")
-    assert played.play("three short words").score == 3
-
-
 def test_a_schedule_is_warned_of(trl):
     played = trl("def reward(completions, trainer_state, **_): return [trainer_state.global_step]")
     assert "stays at step 0" in played.contents.warnings[0]
@@ -179,13 +174,17 @@ def test_training_gives_the_functions_the_sampled_ids(project):
     project.write(
         "data/environment.py",
         "from trl.rewards import get_soft_overlong_punishment\n"
-        "def spaces(completions, **kwargs): return [text.count(' ') for text in completions]\n"
+        "from difflib import SequenceMatcher\n"
+        "def likeness(completions, output, **kwargs):\n"
+        "    return [SequenceMatcher(None, *pair).ratio() for pair in zip(completions, output)]\n"
         "def tokens(completion_ids, **kwargs): return [len(ids) for ids in completion_ids]\n"
-        "reward_funcs = [spaces, tokens, get_soft_overlong_punishment(8, 4)]\n",
+        "reward_funcs = [likeness, tokens, get_soft_overlong_punishment(8, 4)]\n"
+        "reward_weights = [2, 0, 1]\n",
     )
     project.configure("grpo", "max_steps = 2\nmin_completion_tokens = 6")
     burnish.train(project.config, quiet=True)
     for step in project.lines():
-        metrics = {name.rpartition("/")[2]: value for name, value in step.items()}
+        metrics = step["metrics"]
         assert (metrics["tokens"], metrics["soft_overlong_punishment_reward"]) == (6, -0.5)
-        assert step["reward"] == pytest.approx(metrics["spaces"] + 5.5) and step["grad_norm"] > 0
+        assert step["reward"] == pytest.approx(2 * metrics["likeness"] - 0.5)
+        assert step["grad_norm"] > 0

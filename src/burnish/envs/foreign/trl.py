@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import zlib
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -141,12 +140,10 @@ def _arguments(task: Task, reply: Reply) -> dict[str, list[Any]]:
     """A batch of one."""
     row, text = row_of(task), reply.message["content"]
     prompt = row["prompt"] if isinstance(row.get("prompt"), str) else task.input
-    # The checker's replies were never sampled, so a number for each word stands in for their ids.
-    ids = list(reply._ids) or [zlib.crc32(word.encode()) % 2**15 for word in text.split()]
     return {name: [value] for name, value in row.items() if name not in _NOT_COLUMNS} | {
         "prompts": [prompt],
         "completions": [text if isinstance(prompt, str) else [reply.message]],
-        "completion_ids": [ids],
+        "completion_ids": [list(reply._ids)],
     }
 
 
