@@ -136,7 +136,7 @@ def _lines(
     )
     try:
         for cells in rows:
-            if not is_blank(cells):
+            if "".join(cells).strip():
                 yield number, cells
             number, length = start + rows.line_num, 0
     except csv.Error as error:
