@@ -1,0 +1,45 @@
+"""Picks the tasks that are worth playing."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from burnish.types import Task
+
+T = TypeVar("T")
+
+_GOLDEN = 0.6180339887
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """The first, the last, and then others such that any prefix covers the whole sequence.
+
+    An even stride would miss a flaw that recurs in step with it.
+    """
+    last = len(items) - 1
+    shares = [0.0, 1.0, *(step * _GOLDEN % 1 for step in range(1, 4 * count))]
+    places = dict.fromkeys(round(share * last) for share in shares if items)
+    return [items[place] for place in list(places)[:count]]
+
+
+def odd_ones(tasks: Sequence[Task], count: int) -> list[Task]:
+    """A task of each shape, the rarest first: a row that lacks a field is easily missed."""
+    examples: dict[Hashable, Task] = {}
+    seen: Counter[Hashable] = Counter()
+    for task in tasks:
+        shape = (_shape(task.input, 0), _shape(task.output, 0), _shape(task.metadata, 2))
+        examples.setdefault(shape, task)
+        seen[shape] += 1
+    return [examples[shape] for shape in sorted(seen, key=seen.__getitem__)[:count]]
+
+
+def distinct(tasks: Iterable[Task]) -> list[Task]:
+    return list({id(task): task for task in tasks}.values())
+
+
+def _shape(value: Any, depth: int) -> Hashable:
+    if isinstance(value, dict) and depth:
+        return frozenset((key, _shape(item, depth - 1)) for key, item in value.items())
+    if isinstance(value, str):
+        return "number" if value.isdigit() else "text" if value.strip() else "blank"
+    return type(value).__name__, isinstance(value, list | dict) and not value
