@@ -3,25 +3,75 @@
 The names below are the public interface. The modules behind them may change.
 """
 
-from burnish.api.chatting import Chat, chat
-from burnish.api.training import train
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from burnish.envs.tools import use_tools
 from burnish.errors import BurnishError, InputError, RunError
-from burnish.training.preview import Preview
-from burnish.training.verdict import Verdict
-from burnish.types import Environment, Policy, Reply, Reward, Task
+from burnish.types import Environment, Policy, Reply, Reward, Task, ToolCall
+
+if TYPE_CHECKING:
+    from burnish.api.chatting import Chat, chat
+    from burnish.api.checking import check_environment
+    from burnish.api.scaffolding import setup_environment
+    from burnish.api.training import train
+    from burnish.checker.findings import Finding, Report
+    from burnish.envs.data.dataset import read_tasks
+    from burnish.envs.rewards.judge import judge
+    from burnish.envs.rewards.maths import math_answer
+    from burnish.envs.rewards.weighted import weighted
+    from burnish.training.preview import Preview
+    from burnish.training.verdict import Verdict
 
 __all__ = [
     "BurnishError",
     "Chat",
     "Environment",
+    "Finding",
     "InputError",
     "Policy",
     "Preview",
     "Reply",
+    "Report",
     "Reward",
     "RunError",
     "Task",
+    "ToolCall",
     "Verdict",
     "chat",
+    "check_environment",
+    "judge",
+    "math_answer",
+    "read_tasks",
+    "setup_environment",
     "train",
+    "use_tools",
+    "weighted",
 ]
+
+# Imported on first use, because every environment worker imports this package.
+_MODULES = {
+    "Chat": "api.chatting",
+    "Finding": "checker.findings",
+    "Report": "checker.findings",
+    "setup_environment": "api.scaffolding",
+    "Preview": "training.preview",
+    "Verdict": "training.verdict",
+    "chat": "api.chatting",
+    "check_environment": "api.checking",
+    "judge": "envs.rewards.judge",
+    "math_answer": "envs.rewards.maths",
+    "read_tasks": "envs.data.dataset",
+    "train": "api.training",
+    "weighted": "envs.rewards.weighted",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+    return getattr(import_module(f"burnish.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

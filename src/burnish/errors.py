@@ -1,12 +1,14 @@
 """Errors meant for people: each names the cause, the place and the mend."""
 
 import difflib
+import os
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parent)
-_TRACEBACK_FRAMES = 6
+_ASYNCIO = Path(traceback.__file__).with_name("asyncio")
+_NOT_THEIRS = (f"{Path(__file__).parent}{os.sep}", f"{_ASYNCIO}{os.sep}", "<frozen", "<string>")
+_TRACEBACK_FRAMES = 8
 
 
 class BurnishError(Exception):
@@ -41,6 +43,10 @@ class InputError(BurnishError):
     exit_status = 2
 
 
+class EmptyPrompt(InputError):
+    """Its own class, so that the checker can report it by name."""
+
+
 class RunError(BurnishError):
     """A run started and did not end with a usable adapter."""
 
@@ -65,6 +71,18 @@ def shorten(value: object, limit: int = 80) -> str:
 def user_traceback(error: BaseException) -> str:
     """The traceback of an error in the user's code, without the frames that called that code."""
     report = traceback.TracebackException.from_exception(error)
-    theirs = [f for f in report.stack if not f.filename.startswith((_PACKAGE, "<frozen"))]
-    report.stack = traceback.StackSummary.from_list(theirs[-_TRACEBACK_FRAMES:])
+    report.stack = _theirs(report.stack)
     return "".join(report.format(chain=False))[-4000:]
+
+
+def user_frames(stack: Iterable[traceback.FrameSummary]) -> str:
+    """Where the user's code was when it was stopped."""
+    frames = _theirs(stack).format()
+    return "".join(["It was here (most recent call last):\n", *frames]) if frames else ""
+
+
+def _theirs(stack: Iterable[traceback.FrameSummary]) -> traceback.StackSummary:
+    """Their own first frames say the most, even where a library's go on for long."""
+    frames = [frame for frame in stack if not frame.filename.startswith(_NOT_THEIRS)]
+    half = _TRACEBACK_FRAMES // 2
+    return traceback.StackSummary.from_list(frames[:half] + frames[half:][-half:])

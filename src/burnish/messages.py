@@ -5,7 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from burnish.errors import InputError, shorten, suggest
-from burnish.types import FinishReason, Message, Reply, Schema, ToolCall, as_text, split_thinking
+from burnish.types import (
+    FinishReason,
+    Ids,
+    Message,
+    Reply,
+    Schema,
+    ToolCall,
+    as_text,
+    split_thinking,
+)
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -84,19 +93,24 @@ def tool_calls_of(message: Message) -> list[ToolCall]:
 
 
 def make_reply(
-    content: str, calls: Sequence[ToolCall] = (), finish_reason: FinishReason = "stop"
+    content: str,
+    calls: Sequence[ToolCall] = (),
+    finish_reason: FinishReason = "stop",
+    prefill: str | None = None,
+    ids: Ids = (),
 ) -> Reply:
-    """A call that could not be read stays in `content`, since no template could write it."""
+    """`content` includes any prefill, and any call that could not be read."""
     message: Message = {"role": "assistant", "content": content}
     if calls and not any(call.error for call in calls):
         message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in calls]
     thinking, answer = split_thinking(content)
     return Reply(
-        text=answer,
+        text=answer.removeprefix(split_thinking(prefill or "")[1]),
         thinking=thinking,
         finish_reason=finish_reason,
         message=message,
         tool_calls=list(calls),
+        _ids=ids,
     )
 
 

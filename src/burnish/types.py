@@ -122,10 +122,12 @@ class Rollout:
     turns: tuple[Turn, ...]
     reward: Reward | None = None
     error: str | None = None
+    cap: str | None = None  # the limit that it ran into
+    messages: Sequence[Message] = ()  # the conversation at its last turn
 
     @property
     def text(self) -> str:
-        return self.turns[-1].text if self.turns else ""
+        return join_turns(self.turns)
 
     @property
     def reply_tokens(self) -> int:
@@ -133,7 +135,7 @@ class Rollout:
 
     @property
     def truncated(self) -> bool:
-        return any(turn.sample.finish_reason == "length" for turn in self.turns)
+        return bool(self.cap) or any(turn.sample.finish_reason == "length" for turn in self.turns)
 
 
 Group = Sequence[Rollout]  # the rollouts of one task
@@ -141,10 +143,20 @@ Group = Sequence[Rollout]  # the rollouts of one task
 
 @dataclass(frozen=True)
 class Example:
-    """A rollout chosen for training: every token of its replies is a target with this advantage."""
+    """A rollout chosen for training: every token of its replies is a target."""
 
     rollout: Rollout
-    advantage: float = 1.0
+    advantage: float | tuple[float, ...] = 1.0  # one for all turns, or one for each
+
+    @property
+    def turn_advantages(self) -> tuple[float, ...]:
+        if isinstance(self.advantage, tuple):
+            return self.advantage
+        return (self.advantage,) * len(self.rollout.turns)
+
+
+def join_turns(turns: Sequence[Turn]) -> str:
+    return " → ".join(turn.text for turn in turns)
 
 
 def as_text(value: Any) -> str:

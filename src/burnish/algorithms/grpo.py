@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from burnish.types import Example, Group
+from burnish.types import Example, Group, Reward
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +20,23 @@ def centred(scores: Sequence[float]) -> list[float]:
     """Each score less the mean: exactly 0 where the two differ only by rounding."""
     mean = fmean(scores)
     return [0.0 if math.isclose(score, mean, rel_tol=1e-12) else score - mean for score in scores]
+
+
+def advantages(rewards: Sequence[Reward]) -> Sequence[float | tuple[float, ...]]:
+    """With per-turn rewards, each turn is compared with the same turn of the group's others."""
+    if all(reward.per_turn is None for reward in rewards):
+        return centred([reward.score for reward in rewards]) if rewards else []
+    rows = [reward.per_turn or () for reward in rewards]
+    columns = [
+        iter(centred([row[turn] for row in rows if turn < len(row)]))
+        for turn in range(max(map(len, rows)))
+    ]
+    return [tuple(next(column) for column in columns[: len(row)]) for row in rows]
+
+
+def is_flat(group: Group) -> bool:
+    found = advantages([rollout.reward for rollout in group if rollout.reward])
+    return not any(any(one) if isinstance(one, tuple) else one for one in found)
 
 
 @dataclass(frozen=True)
@@ -36,13 +53,10 @@ class Grpo:
 
     def _weigh(self, group: Group) -> list[Example]:
         scored = [
-            (rollout, rollout.reward.score)
+            (rollout, rollout.reward)
             for rollout in group
             if rollout.reward and not (self.mask_truncated and rollout.truncated)
         ]
-        advantages = centred([score for _, score in scored]) if scored else []
-        return [
-            Example(rollout, advantage)
-            for (rollout, _), advantage in zip(scored, advantages, strict=True)
-            if advantage and rollout.turns
-        ]
+        found = advantages([reward for _, reward in scored])
+        examples = [Example(rollout, one) for (rollout, _), one in zip(scored, found, strict=True)]
+        return [example for example in examples if any(example.turn_advantages)]

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from burnish.api.blocking import interruptible, run_blocking
 from burnish.config.schema import ComputeConfig, TrainConfig
-from burnish.errors import InputError
+from burnish.envs.episode import Question
+from burnish.errors import InputError, Unscored
+from burnish.messages import tidy_messages
 from burnish.runs.reference import TrainedAdapter, find_adapter
 from burnish.types import Message, Reply, Sampling
 
@@ -45,7 +47,13 @@ class Chat:
 
         asked = [*self.messages, {"role": "user", "content": text}]
         policy = RecordingPolicy(self._player, secrets.randbits(56), on_token if on_text else None)
-        reply = run_blocking(policy(asked))
+        try:
+            reply = run_blocking(policy.answer(Question(tidy_messages(asked), [])))
+        except Unscored as reason:
+            raise InputError(str(reason), mend="Start a new conversation.") from None
+        if policy.cap:
+            cause = f"The conversation fills {policy.cap}."
+            raise InputError(cause, mend="Shorten it, or start a new one.")
         stream(template.decode(tokens))
         self.messages = [*asked, reply.message]
         return reply
@@ -79,11 +87,14 @@ def chat(
     if max_tokens is None:
         limit = manifest["config"]["train"]["max_completion_tokens"] if manifest else 0
         max_tokens = max(limit, TrainConfig().max_completion_tokens)
-    player = run_blocking(_load(trained, temperature, max_tokens))
+    thinking = manifest["config"]["thinking"] if manifest else None
+    player = run_blocking(_load(trained, temperature, max_tokens, thinking))
     return Chat(player, manifest.get("system") if system is None else system)
 
 
-async def _load(trained: TrainedAdapter, temperature: float, max_tokens: int) -> "Player":
+async def _load(
+    trained: TrainedAdapter, temperature: float, max_tokens: int, thinking: bool | None
+) -> "Player":
     with interruptible():
         from burnish.model.architecture import Architecture
         from burnish.model.lora import Adapter
@@ -96,7 +107,7 @@ async def _load(trained: TrainedAdapter, temperature: float, max_tokens: int) ->
 
         source = ModelSource.find(trained.model, trained.revision)
         shape = Architecture.read(source)
-        template = ChatTemplate.load(source.folder, source.stop_ids())
+        template = ChatTemplate.load(source.folder, source.stop_ids(), thinking=thinking)
         compute = plan_compute(shape, ComputeConfig(), min(max_tokens, shape.max_context), None)
         model = TunedModel(source, shape, compute.placement)
         adapter = Adapter.load(trained.folder, shape.linear_shapes, model.device)

@@ -97,6 +97,9 @@ async def find_overlap(
 
 
 def folded(value: object) -> str:
+    """The same for texts, or conversations, that differ only in case or spacing."""
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        value = " ".join(f"{as_text(part)} " for item in value for part in item.values())
     return " ".join(as_text(value).casefold().split())
 
 
@@ -110,6 +113,5 @@ def _hide_alike(task: Task, other: Task) -> bool:
 async def _open_alike(bench: Bench, task: Task, other: Task) -> str | None:
     """The prompt, if the model sees the same one in both."""
     first, second = [(await questions_for(bench.host, one))[0] for one in (task, other)]
-    if first and second and folded(first[0].messages) == folded(second[0].messages):
-        return last_asked(first[0])
-    return None
+    alike = first and second and folded(first[0].messages) == folded(second[0].messages)
+    return last_asked(first[0]) if alike else None

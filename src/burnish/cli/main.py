@@ -3,8 +3,6 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -13,13 +11,14 @@ import typer
 
 from burnish.api import chatting
 from burnish.api.training import carry_out
+from burnish.cli import env
 from burnish.cli.conversation import converse
+from burnish.cli.output import JsonFlag, print_json, reporting_errors
 from burnish.config.source import parse_override
 from burnish.display.reports import show
-from burnish.display.text import write
-from burnish.errors import BurnishError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(env.app, name="env")
 
 
 def _show_version(wanted: bool) -> None:
@@ -47,19 +46,18 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check everything and show the plan.")
     ] = False,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the result as JSON, and progress on stderr.")
+    skip_check: Annotated[
+        bool, typer.Option("--skip-check", help="Train without checking the environment first.")
     ] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Train or resume a run, and say whether the model got better."""
-    with _reporting_errors("Stopped. The same command resumes the run."):
+    with reporting_errors("Stopped. The same command resumes the run."):
         overrides = dict(map(parse_override, assignments or []))
         if as_json:
-            with _stdout_to_stderr():
-                result = carry_out(config, name, overrides, dry_run, sys.stderr)
-            sys.stdout.buffer.write(result.model_dump_json().encode() + b"\n")
+            print_json(carry_out(config, name, overrides, dry_run, skip_check, sys.stderr))
         else:
-            show(carry_out(config, name, overrides, dry_run, sys.stdout), sys.stdout)
+            show(carry_out(config, name, overrides, dry_run, skip_check, sys.stdout), sys.stdout)
 
 
 @app.command()
@@ -72,34 +70,8 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
 ) -> None:
     """Talk to a trained model. Each line is a message, and /new starts afresh."""
-    with _reporting_errors("Stopped."):
+    with reporting_errors("Stopped."):
         converse(chatting.chat(run, system=system, temperature=temperature, max_tokens=max_tokens))
-
-
-@contextmanager
-def _reporting_errors(when_stopped: str) -> Iterator[None]:
-    try:
-        yield
-    except BurnishError as error:
-        write(f"error: {error}", sys.stderr)
-        raise typer.Exit(error.exit_status) from None
-    except KeyboardInterrupt:
-        write(when_stopped, sys.stderr)
-        raise typer.Exit(1) from None
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Whatever a reward function or its child processes print must not mix with the JSON."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 def _interrupt(*_: object) -> None:

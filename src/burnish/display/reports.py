@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from rich.console import Console
-from rich.text import Text
-
-from burnish.display.text import printable
+from burnish.display.text import Line, print_lines
 from burnish.errors import shorten
 from burnish.training.preview import Lengths, Preview, Span
 from burnish.training.verdict import Interval, Verdict
@@ -23,14 +20,9 @@ _HEADLINES = {
     "unclear": "No clear change: the difference is tiny, or could be chance",
 }
 
-Line = list[tuple[str, str]]  # pieces of text, each with its style
-
 
 def show(result: Verdict | Preview, stream: TextIO) -> None:
-    console = Console(file=stream, soft_wrap=True, force_jupyter=False)
-    lines = _verdict(result) if isinstance(result, Verdict) else _dry_run(result)
-    for line in lines:
-        console.print(Text.assemble(*((printable(text, stream), style) for text, style in line)))
+    print_lines(_verdict(result) if isinstance(result, Verdict) else _dry_run(result), stream)
 
 
 def opening_lines(plan: Preview) -> list[str]:

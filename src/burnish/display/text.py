@@ -1,7 +1,13 @@
 """Keeps users' and models' text from acting on a terminal."""
 
 import re
+from collections.abc import Iterable
 from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+Line = list[tuple[str, str]]  # pieces of text, each with its style
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -15,3 +21,9 @@ def printable(text: str, stream: TextIO) -> str:
 
 def write(text: str, stream: TextIO, end: str = "\n") -> None:
     print(printable(text, stream), end=end, file=stream, flush=True)
+
+
+def print_lines(lines: Iterable[Line], stream: TextIO) -> None:
+    console = Console(file=stream, soft_wrap=True, force_jupyter=False)
+    for line in lines:
+        console.print(Text.assemble(*((printable(text, stream), style) for text, style in line)))

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import docstring_parser
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -57,7 +57,7 @@ def _arguments_adapter(function: Callable[..., Any]) -> TypeAdapter[dict[str, An
         p.replace(kind=p.KEYWORD_ONLY) if p.kind is p.POSITIONAL_OR_KEYWORD else p for p in free
     ]
     vars(stand_in)["__signature__"] = inspect.Signature(by_name)
-    return TypeAdapter(stand_in, config=ConfigDict(coerce_numbers_to_str=True))
+    return TypeAdapter(cast(Any, stand_in), config=ConfigDict(coerce_numbers_to_str=True))
 
 
 def _schema(name: str, docstring: str, parameters: dict[str, Any]) -> Schema:

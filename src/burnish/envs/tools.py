@@ -1,7 +1,7 @@
 """Typed Python functions as tools, and the loop that runs a model's calls."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ def schemas_of(tools: Sequence[Tool] | None) -> list[Schema]:
     return schemas
 
 
-async def _result(call: ToolCall, functions: dict[str, Callable[[dict[str, Any]], Any]]) -> str:
+async def _result(call: ToolCall, functions: Mapping[str, Callable[..., Any]]) -> str:
     if call.error:
         return ERROR_PREFIX + call.error
     if call.name not in functions:

@@ -33,11 +33,15 @@ def compute_targets(
     model: Backend, adapter: Adapter | None, examples: Sequence[Example], checkpointing: bool
 ) -> Targets:
     forest = Forest.of([sequence for example in examples for sequence in inputs(example)])
-    turns = [(example, turn) for example in examples for turn in example.rollout.turns]
+    turns = [
+        pair
+        for one in examples
+        for pair in zip(one.rollout.turns, one.turn_advantages, strict=True)
+    ]
     predictions: list[Prediction] = []
     recorded: list[float] = []
     advantages: list[float] = []
-    for (example, turn), path in zip(turns, forest.paths, strict=True):
+    for (turn, advantage), path in zip(turns, forest.paths, strict=True):
         tokens, sampling = turn.sample.tokens, turn.sampling
         nodes = path[len(turn.prompt) - 1 :]
         predictions += [
@@ -45,7 +49,7 @@ def compute_targets(
             for index, (node, token) in enumerate(zip(nodes, tokens, strict=True))
         ]
         recorded += turn.sample.logprobs or [math.nan] * len(tokens)
-        advantages += [example.advantage] * len(tokens)
+        advantages += [advantage] * len(tokens)
 
     distinct = sorted(set(predictions))
     nodes = sorted({prediction.node for prediction in distinct})

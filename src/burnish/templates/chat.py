@@ -7,10 +7,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from burnish.errors import InputError, shorten
+from burnish.messages import make_reply, spell_out, tool_calls_of
+from burnish.templates.rendering import GREETING, Renderer, opened_thinking
+from burnish.templates.tokens import BREAK, Tokens
 from burnish.types import (
     CLOSE_THINKING,
     OPEN_THINKING,
@@ -18,41 +20,57 @@ from burnish.types import (
     Message,
     Reply,
     Sample,
+    Schema,
     Turn,
     split_thinking,
 )
 
-# A Unicode noncharacter. Put inside a special token that a message spells out, it makes the
-# tokenizer read that as ordinary text, so that no message can end its own turn.
-_BREAK = "\ufdd0"
-_PROBE = "Zq9probe"
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
-_GREETING = {"role": "user", "content": "Hello"}
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: Ids
+    tools: Sequence[Schema] = ()
+    prefill: str | None = None  # as the environment gave it
+    begun: str = ""  # the end of `text` that belongs to the reply: the prefill, as it is written
+
+    @property
+    def before_reply(self) -> str:
+        return self.text.removesuffix(self.begun)
 
 
 @dataclass(frozen=True)
-class Encoded:
-    text: str
-    ids: Ids
+class Exchange:
+    """An earlier turn, whose exact ids a later prompt keeps."""
+
+    prompt: Prompt
+    tokens: Ids  # without the one that ended them
+    written: str
+    reply: Reply
 
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, stop_ids: Collection[int] = (), now: datetime | None = None
+        self,
+        tokenizer: Any,
+        stop_ids: Collection[int] = (),
+        now: datetime | None = None,
+        thinking: bool | None = None,
     ) -> None:
         """Some templates write the date. `now` fixes it, so that it cannot change within a run."""
-        self._tokenizer, stamp = tokenizer, (now or datetime.now()).strftime
-        self._source = _CLOCK.sub(lambda call: repr(stamp(call[2])), tokenizer.get_chat_template())
-        added = tokenizer.added_tokens_decoder.values()
-        special = {token.content for token in added if token.special and len(token.content) > 1}
-        self._special = _any_of(special - {OPEN_THINKING, CLOSE_THINKING})
-        self._end_of_turn, self._end_token = self._find_end_of_turn()
-        ends = {*stop_ids, tokenizer.eos_token_id, *self._encode(self._end_token)[-1:]}
-        self.stop_ids: Ids = tuple(sorted(ends - {None}))
+        self._tokens, self._thinking = Tokens(tokenizer), thinking
+        self._renderer = Renderer(tokenizer, self._tokens, now, thinking)
+        self.decode = self._tokens.decode
+        own_end = self._tokens.encode(self._renderer.end_token)[-1:]
+        self.stop_ids: Ids = tuple(sorted({*stop_ids, tokenizer.eos_token_id, *own_end} - {None}))
 
     @classmethod
     def load(
-        cls, folder: Path, stop_ids: Collection[int], now: datetime | None = None
+        cls,
+        folder: Path,
+        stop_ids: Collection[int],
+        now: datetime | None = None,
+        thinking: bool | None = None,
     ) -> "ChatTemplate":
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -68,138 +86,92 @@ class ChatTemplate:
                 key="model",
                 mend="Use its Instruct version, or put a chat_template.jinja in its folder.",
             )
-        return cls(tokenizer, stop_ids, now)
+        return cls(tokenizer, stop_ids, now, thinking)
 
     def largest_id(self) -> int:
         """Of those in use. Some models have no embedding for their tokenizer's padding token."""
-        vocabulary = self._tokenizer.get_vocab().items()
-        ordinary = max(id_ for token, id_ in vocabulary if not self._special.fullmatch(token))
-        return int(max(ordinary, *self.stop_ids, *self.prompt([_GREETING]).ids))
+        return max(self._tokens.largest_ordinary_id(), *self.stop_ids, *self.prompt([GREETING]).ids)
 
-    def prompt(self, messages: Sequence[Message], history: Sequence[Encoded] = ()) -> Encoded:
-        """The context for the next reply. What `history` already holds keeps its exact ids."""
-        text = self._render(messages, for_reply=True)
-        for earlier in reversed(history):
-            if text.startswith(earlier.text):
-                return Encoded(text, earlier.ids + self._encode_rest(text[len(earlier.text) :]))
-        return Encoded(text, self._encode(text))
-
-    def reply(self, prompt: Encoded, sample: Sample) -> tuple[Reply, list[Encoded]]:
-        """The reply as an environment sees it, and what it adds to `prompt`'s history."""
-        stopped = sample.finish_reason == "stop"
-        tokens = sample.tokens[:-1] if stopped else sample.tokens
-        written = self.decode(tokens)
-        content = _opened_thinking(prompt.text) + written
-        thinking, answer = split_thinking(content)
-        reply = Reply(
-            text=answer,
-            thinking=thinking,
-            finish_reason=sample.finish_reason,
-            message={"role": "assistant", "content": content},
-        )
-        # Decoded alone, SentencePiece drops a leading space, which a template may put back.
-        last = prompt.ids[-1:]
-        in_context = self.decode(last + tokens).removeprefix(self.decode(last))
-        return reply, [
-            Encoded(prompt.text + self._defuse(spelling), prompt.ids + tokens)
-            for spelling in dict.fromkeys([written, in_context])
-        ]
-
-    def gold_turns(self, messages: Sequence[Message]) -> tuple[Turn, ...]:
-        """Each assistant message with its end of turn, after the prompt that sampling would use."""
-        return tuple(
-            self._gold_turn(messages[:index], message)
-            for index, message in enumerate(messages)
-            if index and message["role"] == "assistant" and message.get("weight", 1)
-        )
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
-
-    def _gold_turn(self, before: Sequence[Message], message: Message) -> Turn:
-        prompt = self.prompt(before)
-        text = (
-            self._written_after(before, prompt.text, message)
-            or self._written_after([_GREETING], self._render([_GREETING], for_reply=True), message)
-            or self._defuse(message["content"]) + self._end_of_turn
-        )
-        if _opened_thinking(prompt.text):
-            text = re.sub(rf"\A\s*{OPEN_THINKING}\s*", "", text)
-            if CLOSE_THINKING not in text:
-                text = f"{CLOSE_THINKING}\n\n{text}"
-        ids = self._encode(prompt.text + text)
-        splits_cleanly = ids[: len(prompt.ids)] == prompt.ids
-        tokens = ids[len(prompt.ids) :] if splits_cleanly else self._encode_rest(text)
-        return Turn(prompt.ids, Sample(tokens), message["content"])
-
-    def _written_after(self, before: Sequence[Message], prompt: str, reply: Message) -> str | None:
-        """The reply as the template writes it, unless that changes the prompt or the reasoning."""
-        whole = self._render([*before, reply], for_reply=False)
-        text, ended, _ = whole[len(prompt) :].partition(self._end_token)
-        lost_thinking = CLOSE_THINKING in reply["content"] and CLOSE_THINKING not in text
-        return text + ended if whole.startswith(prompt) and ended and not lost_thinking else None
-
-    def _render(self, messages: Sequence[Message], for_reply: bool) -> str:
-        defused = [
-            {k: self._defuse(v) if isinstance(v, str) else v for k, v in message.items()}
-            for message in messages
-        ]
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    defused,
-                    tokenize=False,
-                    add_generation_prompt=for_reply,
-                    chat_template=self._source,
-                )
-            )
-        except TemplateError as error:
-            raise InputError(
-                f"The model's chat template rejects the conversation: {shorten(error, 160)}",
-                key="model",
-                mend="Change the messages to suit it, or choose another model.",
-            ) from None
-
-    def _defuse(self, text: str) -> str:
-        return self._special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
-
-    def _encode(self, text: str) -> Ids:
-        first, *others = text.split(_BREAK)
-        # The template writes any beginning-of-text token itself.
-        ids = tuple(self._tokenizer.encode(first, add_special_tokens=False, verbose=False))
-        return ids + tuple(token for other in others for token in self._encode_rest(other))
-
-    def _encode_rest(self, text: str) -> Ids:
-        """Encodes text that follows other text: SentencePiece would open it with a space."""
-        # Older ones add a space after a special token too, and a newline may merge with the text.
-        for anchor in ("\n", self._end_token):
-            head, ids = self._encode(anchor), self._encode(anchor + text)
-            if ids[: len(head)] == head:
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Schema] = (),
+        history: Sequence[Exchange] = (),
+    ) -> Prompt:
+        """The context for the next reply, which continues a last message from the assistant."""
+        prefill = messages[-1]["content"] if messages[-1]["role"] == "assistant" else None
+        text = self._renderer.prompt(messages if prefill is None else messages[:-1], tools)
+        begun = _following(text, self._tokens.defuse(prefill)) if prefill else ""
+        text += begun
+        covered, kept = 0, None
+        for earlier in sorted(history, key=lambda one: len(one.prompt.text), reverse=True):
+            if kept and len(earlier.prompt.text) < len(kept.prompt.text):
                 break
-        return ids[len(head) :]
+            if (length := self._still_holds(earlier, text, messages)) > covered:
+                covered, kept = length, earlier
+        if kept:
+            ids = kept.prompt.ids + kept.tokens + self._tokens.encode_rest(text[covered:])
+        else:
+            ids = self._tokens.encode(text)
+        return Prompt(text, ids, tools, prefill, begun)
 
-    def _find_end_of_turn(self) -> tuple[str, str]:
-        """What the template writes after a reply, and the special token with which that ends."""
-        chat = [_GREETING, {"role": "assistant", "content": _PROBE}]
-        _, shown, tail = self._render(chat, for_reply=False).rpartition(_PROBE)
-        added = _any_of({token.content for token in self._tokenizer.added_tokens_decoder.values()})
-        token = next((match for match in added.finditer(tail) if match[0].strip()), None)
-        if shown and token:
-            return tail[: token.end()], token[0]
-        if not shown or not self._tokenizer.eos_token:
-            raise InputError(
-                "The model's chat template does not write a reply and a token that ends it.",
-                key="model",
-                mend="Correct the template, or choose another model.",
-            )
-        return self._tokenizer.eos_token, self._tokenizer.eos_token
+    def read(self, prompt: Prompt, sample: Sample, turn: int = 0) -> Exchange:
+        """Reads a sample as the reply that an environment sees."""
+        tokens = sample.tokens[:-1] if sample.finish_reason == "stop" else sample.tokens
+        written = self.decode(tokens)
+        if prompt.begun:  # decoded alone, SentencePiece drops a leading space
+            last = prompt.ids[-1:]
+            written = self.decode(last + tokens).removeprefix(self.decode(last))
+        whole = opened_thinking(prompt.before_reply) + prompt.begun.replace(BREAK, "") + written
+        content, calls = self._renderer.call_format.parse(whole, prompt.tools, turn)
+        reply = make_reply(content, calls, sample.finish_reason, prompt.prefill, sample.tokens)
+        return Exchange(prompt, tokens, written, reply)
+
+    def gold_turn(
+        self, messages: Sequence[Message], reply: Message, tools: Sequence[Schema] = ()
+    ) -> Turn:
+        """A gold reply with its end of turn, after the prompt that sampling would use."""
+        if self._thinking is False:
+            reply = reply | {"content": split_thinking(reply["content"])[1]}
+        prompt = self.prompt(messages, tools)
+        if prompt.prefill is None:
+            text = _following(prompt.text, self._renderer.reply(messages, reply, tools))
+        else:
+            rest = reply | {"content": reply["content"].removeprefix(prompt.prefill)}
+            text = self._renderer.as_it_stands(rest, tools)
+        ids = self._tokens.encode(prompt.text + text)
+        splits_cleanly = ids[: len(prompt.ids)] == prompt.ids
+        tokens = ids[len(prompt.ids) :] if splits_cleanly else self._tokens.encode_rest(text)
+        return Turn(prompt.ids, Sample(tokens), spell_out(reply))
+
+    def _still_holds(self, earlier: Exchange, text: str, messages: Sequence[Message]) -> int:
+        """How much of `text` the exchange's ids stand for: 0 if anyone has rewritten it.
+
+        A template that only spells the reply in its own way, with other spacing, has not.
+        """
+        prompt, said = earlier.prompt, earlier.reply.message
+        if not text.startswith(prompt.text):
+            return 0
+        written = self._tokens.defuse(earlier.written)
+        if text.startswith(written, len(prompt.text)):
+            return len(prompt.text) + len(written)
+        end = text.find(self._renderer.end_token, len(prompt.text))
+        if end < 0 or not any(_gist(message) == _gist(said) for message in messages):
+            return 0
+        shown = opened_thinking(prompt.before_reply) + text[len(prompt.before_reply) : end]
+        content, calls = self._renderer.call_format.parse(shown.replace(BREAK, ""), prompt.tools, 0)
+        reread = make_reply(content, calls).message
+        return end if _gist(reread, spacing=False) == _gist(said, spacing=False) else 0
 
 
-def _any_of(texts: Collection[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+def _gist(message: Message, spacing: bool = True) -> tuple[str, str, list[Any]]:
+    content = message["content"] if spacing else "".join(message["content"].split())
+    return message["role"], content, [(c.name, c.arguments) for c in tool_calls_of(message)]
 
 
-def _opened_thinking(prompt: str) -> str:
-    """The opening tag, with its spacing, if the prompt ends with one."""
-    opened = prompt.rstrip().endswith(OPEN_THINKING)
-    return prompt[prompt.rindex(OPEN_THINKING) :] if opened else ""
+def _following(prompt: str, text: str) -> str:
+    """A reply, or its start, such that with the prompt it has one pair of thinking tags."""
+    if not opened_thinking(prompt):
+        return text
+    text, opens = re.subn(rf"\A\s*{OPEN_THINKING}\s*", "", text)
+    return text if opens or CLOSE_THINKING in text else f"{CLOSE_THINKING}\n\n{text}"

@@ -4,31 +4,32 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from burnish.envs.host import Host
 from burnish.training.problems import Problem
 from burnish.training.rollouts import Player, play
 from burnish.training.verdict import Outcome
-from burnish.types import Environment, Example
+from burnish.types import Example
 
 if TYPE_CHECKING:
     from burnish.learner.learner import Learner
 
 
 async def evaluate(
-    environment: Environment,
+    host: Host,
     problems: Sequence[Problem],
     player: Player,
     learner: "Learner",
     seed: int,
 ) -> list[Outcome]:
     """Base and tuned model get the same seed, so that chance favours neither."""
-    groups = await play(environment, player, [problem.task for problem in problems], 1, seed)
+    groups = await play(host, player, [problem.task for problem in problems], 1, seed)
     golds = [Example(problem.gold) for problem in problems if problem.gold]
     losses = (-fmean(logprobs) for logprobs in learner.logprobs(golds, player.adapter))
     return [
         Outcome(
             task=str(problem.task.id),
-            prompt=problem.messages[-1]["content"],
-            gold=problem.gold.text if problem.gold else None,
+            prompt=_last_asked(problem),
+            gold=problem.answer,
             reply=rollout.text,
             truncated=rollout.truncated,
             score=rollout.reward.score if rollout.reward else None,
@@ -37,3 +38,8 @@ async def evaluate(
         )
         for problem, (rollout,) in zip(problems, groups, strict=True)
     ]
+
+
+def _last_asked(problem: Problem) -> str:
+    messages = problem.opening.messages
+    return str(([m for m in messages if m["role"] == "user"] or messages)[-1]["content"])

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
+from burnish.envs.host import Host
 from burnish.sampler.protocol import Request
 from burnish.training.problems import Problem
 from burnish.training.rollouts import Player, play
 from burnish.training.schedule import Schedule, derive_seed
-from burnish.types import Environment, Group, Rollout
+from burnish.types import Group, Rollout
 
 if TYPE_CHECKING:
     from burnish.model.lora import Adapter
@@ -62,14 +63,14 @@ class GoldFeed(Feed):
 
 @dataclass
 class PlayedFeed(Feed):
-    environment: Environment
+    host: Host
     group_size: int
     samples = True
 
     async def _make(self, step: int, problems: list[Problem]) -> list[Group]:
         tasks = [problem.task for problem in problems]
         seed = derive_seed(self.schedule.seed, step)
-        return await play(self.environment, self.player, tasks, self.group_size, seed)
+        return await play(self.host, self.player, tasks, self.group_size, seed)
 
     async def show(self, step: int, rollout: Rollout) -> str | None:
         return rollout.text

@@ -2,42 +2,56 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
+from burnish.envs.host import Host, open_host
 from burnish.envs.loaded import Contents
-from burnish.envs.loader import load_environment, locate
+from burnish.envs.loader import Spec, locate
+from burnish.envs.requirements import check_requirements
 from burnish.errors import InputError, shorten
 from burnish.runs.folder import Record, RunFolder
 
-# They leave the gradient as it is, so a run that ran out of memory may resume with others.
+# They leave the gradient as it is, so a run that ran out of memory or time may resume with others.
 _MEMORY_KEYS = {"token_budget", "activation_checkpointing"}
+_FREE_KEYS = {
+    "compute": _MEMORY_KEYS,
+    "environment": {"timeout_seconds", "workers", "max_check_calls", "pip", "secrets"},
+}
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
     root: Path  # of relative paths
-    environment: Contents
-    played: Any
     run: RunFolder
+    spec: Spec
+    host: Host
+    environment: Contents
+    notes: list[str]
 
     @classmethod
-    def read(cls, source: ConfigSource, name: str | None) -> "Job":
+    @asynccontextmanager
+    async def open(cls, source: ConfigSource, name: str | None) -> AsyncIterator["Job"]:
+        """Loads the environment, whose workers live until the block ends."""
         config = source.load()
+        wanted = config.environment
+        check_requirements(wanted.pip, wanted.secrets)
+        place = partial(locate, wanted.id, wanted.params, source.folder)
         if name is None:
-            name = source.path.stem if source.path else Path(config.environment.id).resolve().stem
+            name = source.path.stem if source.path else place().name
         run = RunFolder.named(name)
         run.check_not_foreign()
-        wanted = config.environment
-        loaded = load_environment(locate(wanted.id, wanted.params, source.folder))
-        return cls(config, source.folder, loaded.contents(), loaded.environment, run)
+        spec = place(_pinned_commit(run, wanted.id))
+        async with open_host(spec, wanted) as (host, contents):
+            yield cls(config, source.folder, run, spec, host, contents, source.notes())
 
     @cached_property
     def identity(self) -> Record:
@@ -46,7 +60,7 @@ class Job:
         tasks = hashlib.sha256()
         for split in (self.environment.train, self.environment.dev):
             for task in (*split, None):
-                tasks.update(_canonical(task and vars(task) | {"_place": None}))
+                tasks.update(_canonical(task and [task.id, task.input, task.output, task.metadata]))
         digests = {
             "config": hashlib.sha256(_canonical(requested)).hexdigest(),
             "environment": self.environment.code_digest,
@@ -87,7 +101,7 @@ class Job:
     def _changes(self, manifest: Record) -> Iterator[str]:
         requested = (manifest["requested"], self.identity["requested"])
         before, now = (
-            dict(_flat(Config.model_validate(one).model_dump(exclude={"compute": _MEMORY_KEYS})))
+            dict(_flat(Config.model_validate(one).model_dump(exclude=_FREE_KEYS)))
             for one in requested
         )
         for key in sorted(before | now):
@@ -99,14 +113,17 @@ class Job:
                 yield f"{subject} has changed"
 
 
+def _pinned_commit(run: RunFolder, id_: str) -> str | None:
+    """A run goes on with the source that it began with, although its branch has moved."""
+    manifest = run.manifest() if run.exists() and not run.ended_empty() else None
+    if manifest and manifest["requested"]["environment"]["id"] == id_:
+        commit: str | None = manifest["environment"]["commit"]
+        return commit
+    return None
+
+
 def _canonical(value: Any) -> bytes:
-    """Objects that JSON cannot hold count by type alone: their text may hold an address."""
-    try:
-        return json.dumps(
-            value, sort_keys=True, default=lambda other: type(other).__name__
-        ).encode()
-    except TypeError:  # keys that JSON cannot hold or sort
-        return _canonical({key: item for key, item in value.items() if key in ("id", "input")})
+    return json.dumps(value, sort_keys=True, default=str).encode()
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

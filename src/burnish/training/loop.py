@@ -1,6 +1,7 @@
 """The one training loop: take a step's groups, update, publish, record."""
 
 import asyncio
+import re
 import time
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -13,6 +14,7 @@ from burnish.training.health import check_health
 from burnish.training.progress import Progress, StepReport
 from burnish.training.records import rollout_metrics, rollout_records, update_metrics
 from burnish.training.schedule import Schedule
+from burnish.types import Rollout
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from burnish.learner.learner import Learner
 
 METRICS_FILE = "metrics.jsonl"
-_PACE_STEPS = 20
+_PACE_STEPS, _MAX_WARNINGS = 20, 10
 
 
 @dataclass
@@ -60,11 +62,7 @@ class Loop:
                 self.run.write_lines(
                     f"rollouts/step-{step}.jsonl", rollout_records(groups, examples)
                 )
-            errors = [rollout.error for rollout in rollouts if rollout.error]
-            if errors:
-                self._warn_once("an episode was not scored:", f"\n{errors[-1].rstrip()}")
-            if any(rollout.reward and rollout.reward.per_turn is not None for rollout in rollouts):
-                self._warn_once("this version trains on Reward.score, and not on per_turn.")
+            errors = self._warn_of_trouble(rollouts)
             seconds = time.perf_counter() - started
             tokens = sum(len(rollout.turns[-1].ids) for rollout in rollouts if rollout.turns)
             line = {
@@ -80,12 +78,27 @@ class Loop:
             check_health(self.history, learner.adapter, step == schedule.steps, errors)
             await self.after_step(step)
 
-    def _warn_once(self, warning: str, detail: str = "") -> None:
-        if warning not in self._warned:
-            self._warned.add(warning)
-            self.progress.note(f"warning: {warning}{detail}")
+    def _warn_of_trouble(self, rollouts: list[Rollout]) -> list[str]:
+        """Shows each kind of trouble once, and returns why episodes were not scored."""
+        for rollout in rollouts:
+            if rollout.cap:
+                self._warn_once(rollout.cap, f"an episode was cut short by {rollout.cap}.")
+            if rollout.error:
+                warning = f"an episode of {rollout.task.where} was not scored:\n{rollout.error}"
+                self._warn_once(_kind_of(rollout.error), warning.rstrip())
+        return [rollout.error for rollout in rollouts if rollout.error]
+
+    def _warn_once(self, kind: str, warning: str) -> None:
+        if kind not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(kind)
+            self.progress.note(f"warning: {warning}")
 
     def _report(self, sample: str | None) -> StepReport:
         pace = fmean(metrics["seconds"] for metrics in self.history[-_PACE_STEPS:])
         steps = self.schedule.steps
         return StepReport(self.history[-1], steps, pace * (steps - len(self.history)), sample)
+
+
+def _kind_of(error: str) -> str:
+    """The places that a traceback names, or else the first words."""
+    return " ".join(re.findall(r'File ".*", line \d+', error) or error.split()[:3])

@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 
 from burnish.config.schema import Config
 from burnish.envs.data.dataset import choose, input_hash
-from burnish.errors import InputError
+from burnish.errors import InputError, shorten
 from burnish.forest import Forest
 from burnish.model.architecture import Architecture
 from burnish.model.memory import Compute, plan_compute
 from burnish.model.source import ModelSource
 from burnish.templates.chat import ChatTemplate
 from burnish.training.job import Job
-from burnish.training.problems import Split, prepare
+from burnish.training.problems import Preparer, Problem, Split, unplayable
 from burnish.training.schedule import Schedule, default_learning_rate
-from burnish.types import Sampling
+from burnish.types import Sampling, Task, as_text
 
 FEW_STEPS, FEW_HELD_OUT = 20, 30
+_TOKENS_BETWEEN_TURNS = 64  # a guess at what an environment says, for planning memory
 
 
 @dataclass(frozen=True)
@@ -46,17 +47,15 @@ class Plan:
     @property
     def system(self) -> str | None:
         """The system message of all training prompts, or else the part that they share."""
-        firsts = {(p.messages[0]["role"], p.messages[0]["content"]) for p in self.train.problems}
+        openings = (problem.opening.messages[0] for problem in self.train.problems)
+        firsts = {(first["role"], first["content"]) for first in openings}
         role, content = firsts.pop()
-        shared = getattr(self.job.played, "system", None)
-        if role == "system" and not firsts:
-            return str(content)
-        return shared if isinstance(shared, str) else None
+        return str(content) if role == "system" and not firsts else self.job.environment.system
 
     def warnings(self) -> Iterator[str]:
         train, dev = self.train.problems, self.dev.problems
         limit = self.config.train.max_completion_tokens
-        yield from self.job.environment.warnings
+        yield from self.job.notes + self.job.environment.warnings
         if (self.job.config.train.max_context_tokens or 0) > self.context:
             yield f"max_context_tokens was lowered to the model's limit, {self.context:,}."
         for name, split in (("training", self.train), ("held-out", self.dev)):
@@ -66,13 +65,19 @@ class Plan:
                     f"Dropped {len(split.too_long):,} {name} row(s) too long for the context of "
                     f"{self.context:,} tokens. The first is {first}."
                 )
+            if split.faults:
+                task, fault = split.faults[0]
+                yield (
+                    f"{len(split.faults):,} {name} task(s) failed when tried. The first is "
+                    f"{task.where}: {shorten(fault.text.splitlines()[-1], 160)}"
+                )
         sampled = dev if self.config.algorithm == "sft" else train + dev
         if cramped := sum(p.prompt_tokens + limit > self.context for p in sampled):
             yield f"{cramped:,} prompt(s) leave less room than max_completion_tokens = {limit}."
-        if cut := sum(len(p.gold.turns[-1].sample.tokens) > limit for p in dev if p.gold):
+        if cut := sum(any(len(turn.sample.tokens) > limit for turn in p.answers) for p in dev):
             yield f"{cut:,} held-out answer(s) are longer than max_completion_tokens = {limit}."
-        trained = {input_hash(problem.task, "overlap") for problem in train}
-        if seen := sum(input_hash(problem.task, "overlap") in trained for problem in dev):
+        trained = set(map(_likeness, train))
+        if seen := sum(_likeness(problem) in trained for problem in dev):
             yield f"{seen:,} held-out input(s) are also trained on, which flatters the result."
         if self.config.eval.max_examples and not dev:
             yield "There are no held-out tasks, so the result cannot be judged. Add a dev split."
@@ -84,11 +89,12 @@ class Plan:
             yield f"{self.schedule.steps} step(s) may be too few to learn from. Raise train.epochs."
 
 
-async def make_plan(job: Job) -> Plan:
+async def make_plan(job: Job, turns: int = 1) -> Plan:
+    """`turns` is how many an episode is known to take."""
     config, loaded = job.config_to_run, job.environment
     source = ModelSource.find(config.model, config.revision, job.root)
     shape = Architecture.read(source)
-    template = ChatTemplate.load(source.folder, source.stop_ids(), job.created)
+    template = ChatTemplate.load(source.folder, source.stop_ids(), job.created, config.thinking)
     if template.largest_id() >= shape.vocabulary:
         raise InputError(
             f"The tokenizer or the end tokens use ids beyond the model's {shape.vocabulary:,}.",
@@ -98,12 +104,13 @@ async def make_plan(job: Job) -> Plan:
     context = min(config.train.max_context_tokens or shape.max_context, shape.max_context)
     sft = config.algorithm == "sft"
     tasks = choose(loaded.train, config.train.max_examples)
-    train = await prepare(job.played, tasks, template, context, with_gold=sft, gold_must_fit=sft)
+    preparer = Preparer(job.host, template, context, config.train.max_turns)
+    train = await preparer.prepare(tasks, with_gold=sft, gold_must_fit=sft)
     _check_trainable(job, train, context, shape.max_context)
     tasks = choose(loaded.dev, config.eval.max_examples)
-    dev = await prepare(job.played, tasks, template, context, with_gold=True, gold_must_fit=sft)
+    dev = await preparer.prepare(tasks, with_gold=True, gold_must_fit=sft)
 
-    longest = _longest(config, train, dev, context)
+    longest = _longest(config, train, dev, context, turns)
     compute = plan_compute(shape, config.compute, longest, config.train.lora_rank)
     if job.earlier:  # it shapes the batches, and so their rounding
         compute = replace(compute, cache_tokens=job.earlier["cache_tokens"])
@@ -139,6 +146,8 @@ def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> 
             if raisable
             else "Shorten the rows, or choose a model with a longer context.",
         )
+    if job.config.algorithm == "sft" and train.faults:
+        raise unplayable(*train.faults[0])
     for problem in train.problems if job.config.algorithm == "sft" else ():
         if problem.gold is None:
             raise InputError(
@@ -148,10 +157,20 @@ def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> 
             )
 
 
-def _longest(config: Config, train: Split, dev: Split, context: int) -> int:
-    """The most tokens that one episode is known to need. Rewritten turns add to its count."""
+def _likeness(problem: Problem) -> float:
+    """Tasks that open alike are different games if they hide different things."""
+    asked = [message["content"] for message in problem.opening.messages]
+    hidden = [problem.task.output] if isinstance(problem.task.output, list) else []
+    return input_hash(Task("", " ".join(asked) + as_text(hidden)), "overlap")
+
+
+def _longest(config: Config, train: Split, dev: Split, context: int, turns: int) -> int:
+    """The most tokens that one episode is expected to need. Rewritten turns add to its count."""
     problems = train.problems + dev.problems
     sampled = dev.problems if config.algorithm == "sft" else problems
     golds = [len(Forest.of([turn.ids for turn in p.gold.turns])) for p in problems if p.gold]
-    limit = config.train.max_completion_tokens
-    return max(golds + [min(p.prompt_tokens + limit, context) for p in sampled])
+    turns = min(max(turns, *(len(p.answers) for p in problems)), config.train.max_turns)
+    written = turns * config.train.max_completion_tokens
+    written = min(written, config.train.max_episode_tokens or written)
+    added = written + (turns - 1) * _TOKENS_BETWEEN_TURNS
+    return max(golds + [min(p.prompt_tokens + added, context) for p in sampled])

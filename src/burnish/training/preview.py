@@ -72,7 +72,9 @@ class Preview(BaseModel):
 
 def _example(plan: "Plan") -> list[list[Span]]:
     problem, template = plan.train.problems[0], plan.template
-    unsampled = Turn(template.prompt(problem.messages).ids, Sample(()))
+    unsampled = Turn(
+        template.prompt(problem.opening.messages, problem.opening.tools).ids, Sample(())
+    )
     sequences: list[list[Span]] = []
     shown: tuple[int, ...] = ()
     for turn in problem.gold.turns if problem.gold else [unsampled]:

@@ -1,90 +1,142 @@
 """An environment's tasks, tokenised: each one's prompt and gold turns, if it fits the context."""
 
 import asyncio
-import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import dropwhile
 
-from burnish.envs.user_code import blaming
+from burnish.envs.episode import Fault, Question
+from burnish.envs.host import Host
+from burnish.envs.scripted import gold_script, questions_for
 from burnish.errors import InputError
+from burnish.messages import gold_messages, is_message, tidy_messages
 from burnish.templates.chat import ChatTemplate
-from burnish.training.rollouts import check_policy_call
-from burnish.types import Environment, Message, Reply, Rollout, Task, as_text
+from burnish.types import Message, Rollout, Task, Turn, as_text, join_turns
+
+_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
 class Problem:
     task: Task
-    messages: list[Message]  # what the environment first shows the policy
+    opening: Question  # what the environment first shows the policy
     prompt_tokens: int
     gold: Rollout | None
+    answers: Sequence[Turn] = ()  # the gold turns that follow the opening
+
+    @property
+    def answer(self) -> str | None:
+        return join_turns(self.answers) if self.gold else None
 
 
 @dataclass(frozen=True)
 class Split:
-    problems: list[Problem]
-    too_long: list[tuple[Task, int]]  # with the tokens that each would need
+    problems: list[Problem] = field(default_factory=list)
+    too_long: list[tuple[Task, int]] = field(default_factory=list)  # with the tokens each needs
+    faults: list[tuple[Task, Fault]] = field(default_factory=list)  # kept: they may be passing
 
 
-async def prepare(
-    environment: Environment,
-    tasks: list[Task],
-    template: ChatTemplate,
-    context: int,
-    with_gold: bool,
-    gold_must_fit: bool,
-) -> Split:
-    split = Split([], [])
-    for task in tasks:
-        await asyncio.sleep(0)  # lets a cancellation in
-        try:
-            with blaming(task.where, "The environment"):
-                messages = await _first_messages(environment, task)
-            gold = _gold(task, messages, template) if with_gold else None
-            prompt = gold.turns[-1].prompt if gold else template.prompt(messages).ids
-        except InputError as error:
-            error.where = task.where
-            raise
-        whole = max(len(turn.ids) for turn in gold.turns) if gold else 0
-        needed = whole if gold and gold_must_fit else len(prompt) + 1
-        if needed > context:
-            split.too_long.append((task, needed))
+@dataclass(frozen=True)
+class Preparer:
+    host: Host
+    template: ChatTemplate
+    context: int
+    max_turns: int
+
+    async def prepare(self, tasks: Sequence[Task], with_gold: bool, gold_must_fit: bool) -> Split:
+        split = Split()
+        for start in range(0, len(tasks), _AT_ONCE):
+            batch = tasks[start : start + _AT_ONCE]
+            golds = [_transcript(task) if with_gold else [] for task in batch]
+            heard = await asyncio.gather(*map(self._listen, batch, golds))
+            for task, gold, (questions, fault) in zip(batch, golds, heard, strict=True):
+                if fault:
+                    split.faults.append((task, fault))
+                    # Something to measure and to show in its place.
+                    user = {"role": "user", "content": as_text(task.input)}
+                    questions, gold = questions or [Question([user], [])], []
+                try:
+                    self._add(split, task, questions, gold, gold_must_fit)
+                except InputError as error:
+                    error.where = task.where
+                    raise
+            if 2 * sum(not questions for questions, _ in heard) > len(batch) and not start:
+                raise unplayable(*split.faults[0])
+        return split
+
+    async def _listen(self, task: Task, gold: list[Message]) -> tuple[list[Question], Fault | None]:
+        replies = [] if _is_recorded(gold) else gold_script(gold)[: self.max_turns]
+        return await questions_for(self.host, task, replies)
+
+    def _add(
+        self, split: Split, task: Task, asked: list[Question], gold: list[Message], must_fit: bool
+    ) -> None:
+        opening, answers = asked[0], list(self._answers(asked, gold))
+        if answers and not _is_recorded(gold) and gold[0].get("weight", 1):
+            prompt = answers[0].prompt
         else:
+            prompt = self.template.prompt(opening.messages, opening.tools).ids
+        turns = (*self._turns_in_input(task, opening), *answers) if answers else ()
+        whole = max((len(turn.ids) for turn in turns), default=0)
+        needed = whole if turns and must_fit else len(prompt) + 1
+        if needed > self.context:
+            split.too_long.append((task, needed))
+        elif 0 < whole <= self.context:
             split.problems.append(
-                Problem(task, messages, len(prompt), gold if whole <= context else None)
+                Problem(task, opening, len(prompt), Rollout(task, turns), answers)
             )
-    return split
+        else:
+            split.problems.append(Problem(task, opening, len(prompt), None))
+
+    def _answers(self, asked: list[Question], gold: list[Message]) -> Iterator[Turn]:
+        if _is_recorded(gold):
+            asked = list(_as_recorded(asked[0], gold))
+        for question, reply in zip(asked, gold_script(gold), strict=False):
+            if reply.get("weight", 1):
+                yield self.template.gold_turn(question.messages, reply, question.tools)
+
+    def _turns_in_input(self, task: Task, opening: Question) -> Iterator[Turn]:
+        """A chat row's earlier replies are trained. Examples that the code adds are not."""
+        listed = isinstance(task.input, list) and task.input and all(map(is_message, task.input))
+        own, messages = tidy_messages(task.input) if listed else [], opening.messages
+        for index, message in enumerate(messages[:-1]):
+            asked = any(earlier["role"] == "user" for earlier in messages[:index])
+            if (
+                message["role"] == "assistant"
+                and asked
+                and message in own
+                and message.get("weight", 1)
+            ):
+                yield self.template.gold_turn(messages[:index], message, opening.tools)
 
 
-def _gold(task: Task, messages: list[Message], template: ChatTemplate) -> Rollout | None:
-    if task.output is None or not as_text(task.output).strip():
-        return None
-    answer = {"role": "assistant", "content": as_text(task.output)}
-    return Rollout(task, template.gold_turns([*messages, answer]))
+def unplayable(task: Task, fault: Fault) -> InputError:
+    return InputError(
+        "The environment fails before it has asked the model all that it should.",
+        where=task.where,
+        mend="Correct the cause shown below.",
+        detail=fault.text,
+    )
 
 
-class _Asked(BaseException):
-    """Ends an episode at its first question, so that no reward is called."""
-
-
-async def _first_messages(environment: Environment, task: Task) -> list[Message]:
-    asked: list[list[Message]] = []
-
-    async def policy(
-        messages: Sequence[Message], tools: Sequence[Callable[..., Any]] | None = None
-    ) -> Reply:
-        check_policy_call(messages, tools)
-        asked.append([dict(message) for message in messages])
-        raise _Asked
-
+def _transcript(task: Task) -> list[Message]:
     try:
-        await environment.run(copy.deepcopy(task), policy)
-    except* _Asked:
-        pass
-    if not asked:
-        raise InputError(
-            "The environment's run() ended without asking the model anything.",
-            mend="Call `reply = await policy(messages)` in it.",
-        )
-    return asked[0]
+        return gold_messages(task.output)
+    except InputError as error:
+        error.where = task.where
+        raise
+
+
+def _is_recorded(gold: list[Message]) -> bool:
+    """Whether it holds the environment's side too, and so need not be played."""
+    return any(message["role"] != "assistant" for message in gold)
+
+
+def _as_recorded(opening: Question, gold: list[Message]) -> Iterator[Question]:
+    """Messages ahead of the first reply stand in for the prompt, which the environment writes."""
+    messages = opening.messages
+    for message in dropwhile(lambda message: message["role"] != "assistant", gold):
+        if message["role"] == "assistant":
+            yield Question(messages, opening.tools)
+        prefilled = messages is opening.messages and opening.prefill is not None
+        messages = [*(messages[:-1] if prefilled else messages), message]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from burnish.algorithms.grpo import is_flat
 from burnish.runs.folder import Record
 from burnish.types import Example, Group
 
@@ -33,15 +34,15 @@ def rollout_metrics(groups: Sequence[Group], gradient: "Gradient | None") -> Rec
     for reward in rewards:
         for name, value in reward.metrics.items():
             named[name].append(value)
-    scores = [{rollout.reward.score for rollout in group if rollout.reward} for group in groups]
     return {
         "reward": fmean(reward.score for reward in rewards) if rewards else None,
         "logprob_mismatch": _finite(gradient.logprob_mismatch) if gradient else None,
         "episodes": len(rollouts),
         "unscored": len(rollouts) - len(rewards),
         "truncated": sum(rollout.truncated for rollout in rollouts),
-        "flat_groups": sum(len(distinct) < 2 for distinct in scores),
+        "flat_groups": sum(map(is_flat, groups)),
         "reply_tokens": fmean(rollout.reply_tokens for rollout in rollouts),
+        "turns": fmean(len(rollout.turns) for rollout in rollouts),
         "metrics": {name: fmean(values) for name, values in named.items()},
     }
 
@@ -58,8 +59,11 @@ def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Ite
                 "input": shown_input,
                 "reward": rollout.reward and rollout.reward.score,
                 "metrics": rollout.reward.metrics if rollout.reward else {},
+                "per_turn": rollout.reward and rollout.reward.per_turn,
                 "advantage": advantages.get(id(rollout)),
                 "error": rollout.error,
+                "cap": rollout.cap,
+                "messages": rollout.messages if len(rollout.turns) > 1 else None,
                 "turns": [
                     {"text": turn.text, "prompt": turn.prompt, **vars(turn.sample)}
                     for turn in rollout.turns

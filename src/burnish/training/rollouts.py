@@ -1,148 +1,166 @@
 """The rollout driver: plays an environment's tasks with a sampler as the policy."""
 
 import asyncio
-import copy
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
-from burnish.errors import InputError, shorten, user_traceback
+from burnish.envs.episode import Fault, Question
+from burnish.envs.host import Host
+from burnish.envs.respondent import Capped, Respondent
+from burnish.errors import InputError, Unscored
+from burnish.messages import spell_out
 from burnish.sampler.protocol import Request, Sampler
-from burnish.templates.chat import ChatTemplate, Encoded
 from burnish.training.schedule import derive_seed
-from burnish.types import Environment, Group, Message, Reply, Reward, Rollout, Sampling, Task, Turn
+from burnish.types import Group, Ids, Message, Reply, Reward, Rollout, Sample, Sampling, Task, Turn
 
 if TYPE_CHECKING:
     from burnish.model.lora import Adapter
+    from burnish.templates.chat import ChatTemplate, Exchange
+
+GATE_PATIENCE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Player:
-    """A model with an adapter, and how it draws its replies."""
+    """A model with an adapter, how it draws its replies, and an episode's limits."""
 
     sampler: Sampler
-    template: ChatTemplate
+    template: "ChatTemplate"
     context: int
     sampling: Sampling
     adapter: "Adapter | None" = None
+    max_turns: int = 50
+    max_episode_tokens: int | None = None
+    per_turn: bool = False  # whether Reward.per_turn is trained on
 
 
-class RecordingPolicy:
+class StartingGate:
+    """Lets first requests reach the sampler together and in order, however workers are timed."""
+
+    def __init__(self, episodes: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._turns = [asyncio.Event() for _ in range(episodes)]
+        self._expected = set(range(episodes))
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def wait(self, episode: int) -> None:
+        if self._expected:
+            self._loop.call_soon(self.arrive, episode)  # once it waits, so that it keeps its place
+            await self._turns[episode].wait()
+
+    def arrive(self, episode: int) -> None:
+        if episode not in self._expected:
+            return
+        self._expected.remove(episode)
+        if self._timer:
+            self._timer.cancel()
+        # An episode that is slow to start must not idle the sampler for long.
+        self._timer = self._loop.call_later(
+            GATE_PATIENCE_SECONDS * bool(self._expected), self._open
+        )
+
+    def _open(self) -> None:
+        self._expected.clear()
+        for turn in self._turns:
+            turn.set()
+
+
+class RecordingPolicy(Respondent):
     """One episode's policy. It keeps the exact ids of every turn."""
 
     def __init__(
-        self, player: Player, seed: int, on_token: Callable[[int], None] | None = None
+        self,
+        player: Player,
+        seed: int,
+        on_token: Callable[[int], None] | None = None,
+        wait_to_start: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._player, self._seed, self._on_token = player, seed, on_token
-        self._history: list[Encoded] = []
-        self._calls = 0
-        self.turns: list[Turn] = []
-        self.sampler_error: Exception | None = None
+        self._wait_to_start = wait_to_start
+        self._drawn: dict[tuple[Ids, int], Sample] = {}  # an episode that starts over reuses them
+        super().__init__(player.max_turns)
 
-    async def __call__(
-        self, messages: Sequence[Message], tools: Sequence[Callable[..., Any]] | None = None
-    ) -> Reply:
-        check_policy_call(messages, tools)
+    def start(self) -> None:
+        super().start()
+        self._history: list[Exchange] = []
+        self.turns: dict[int, Turn] = {}
+        self.conversation: list[Message] = []
+
+    async def _reply(self, question: Question, turn: int) -> Reply:
         player = self._player
-        prompt = player.template.prompt(messages, self._history)
-        room = player.context - len(prompt.ids)
-        if room < 1:
-            raise InputError(
-                f"The conversation has {len(prompt.ids):,} tokens, and the context "
-                f"holds {player.context:,}.",
-                mend="Shorten it, or start a new one.",
-            )
-        sampling = replace(player.sampling, max_tokens=min(player.sampling.max_tokens, room))
-        request = Request(
-            prompt.ids, sampling, derive_seed(self._seed, self._calls), player.adapter
-        )
-        self._calls += 1
         try:
+            prompt = player.template.prompt(question.messages, question.tools, self._history)
+        except InputError as error:
+            raise Unscored(error.cause) from None
+        sampling = replace(player.sampling, max_tokens=self._room(len(prompt.ids)))
+        if self._wait_to_start:
+            await self._wait_to_start()
+        if not (sample := self._drawn.get((prompt.ids, turn))):
+            request = Request(prompt.ids, sampling, derive_seed(self._seed, turn), player.adapter)
             sample = await player.sampler.sample(request, self._on_token)
-        except Exception as error:
-            self.sampler_error = error
-            raise
-        reply, history = player.template.reply(prompt, sample)
-        self._history += history
-        self.turns.append(Turn(prompt.ids, sample, reply.message["content"], sampling))
-        return reply
+            self._drawn[prompt.ids, turn] = sample
+        exchange = player.template.read(prompt, sample, turn)
+        self._history.append(exchange)
+        self.turns[turn] = Turn(prompt.ids, sample, spell_out(exchange.reply.message), sampling)
+        asked = question.messages if question.prefill is None else question.messages[:-1]
+        self.conversation = [*asked, exchange.reply.message]
+        return exchange.reply
 
-
-def check_policy_call(messages: Any, tools: Any) -> None:
-    if tools:
-        raise InputError(
-            "This version does not support tools.", mend="Call policy(messages) without them."
-        )
-    if not (
-        isinstance(messages, list | tuple)
-        and messages
-        and all(isinstance(message, dict) and "role" in message for message in messages)
-        and all(isinstance(message.get("content"), str) for message in messages)
-    ):
-        raise InputError(
-            f"The policy was given {shorten(repr(messages))}, not a list of text messages.",
-            mend='Call it with [{"role": "user", "content": "…"}].',
-        )
+    def _room(self, prompt_tokens: int) -> int:
+        player = self._player
+        rooms = {f"the context of {player.context:,} tokens": player.context - prompt_tokens}
+        if limit := player.max_episode_tokens:
+            spent = sum(len(turn.sample.tokens) for turn in self.turns.values())
+            rooms[f"train.max_episode_tokens = {limit}"] = limit - spent
+        for name, room in rooms.items():
+            if room < 1:
+                raise Capped(name)
+        return min(player.sampling.max_tokens, *rooms.values())
 
 
 async def play(
-    environment: Environment, player: Player, tasks: Sequence[Task], group_size: int, seed: int
+    host: Host, player: Player, tasks: Sequence[Task], group_size: int, seed: int
 ) -> list[Group]:
-    """All episodes run at once, and their requests arrive in (task, sample) order."""
-    episodes = [
-        asyncio.create_task(_episode(environment, task, player, derive_seed(seed, index, sample)))
-        for index, task in enumerate(tasks)
-        for sample in range(group_size)
-    ]
+    """All episodes run at once, and their first requests arrive in (task, sample) order."""
+    gate = StartingGate(len(tasks) * group_size)
+
+    async def episode(place: int) -> Rollout:
+        index, sample = divmod(place, group_size)
+        own_seed, wait = derive_seed(seed, index, sample), partial(gate.wait, place)
+        try:
+            policy = RecordingPolicy(player, own_seed, wait_to_start=wait)
+            return await _episode(host, tasks[index], policy, player.per_turn)
+        finally:
+            gate.arrive(place)
+
+    episodes = [asyncio.create_task(episode(place)) for place in range(len(tasks) * group_size)]
     try:
         rollouts = await asyncio.gather(*episodes)
     finally:
-        for episode in episodes:
-            episode.cancel()
+        for running in episodes:
+            running.cancel()
     player.sampler.reset()
     return [rollouts[start : start + group_size] for start in range(0, len(rollouts), group_size)]
 
 
-async def _episode(environment: Environment, task: Task, player: Player, seed: int) -> Rollout:
-    policy = RecordingPolicy(player, seed)
-    reward, problem = None, None
+async def _episode(host: Host, task: Task, policy: RecordingPolicy, per_turn: bool) -> Rollout:
+    reward, error = None, None
     try:
-        # A copy, so that code which edits its task cannot disturb the rest of the group.
-        reward = _as_reward(await environment.run(copy.deepcopy(task), policy))
-    except _NoScore as error:
-        problem = str(error)
-    except (Exception, SystemExit) as error:
-        problem = user_traceback(error)
-    except (asyncio.CancelledError, KeyboardInterrupt) as error:
-        if (running := asyncio.current_task()) and running.cancelling():
-            raise asyncio.CancelledError from None  # also for a second Ctrl-C, in a slow reward
-        if isinstance(error, KeyboardInterrupt):
-            raise
-        problem = user_traceback(error)  # it leaked from a task of the environment's own
-    if policy.sampler_error:  # not the environment's fault, even if it caught it
-        raise policy.sampler_error
-    return Rollout(task, tuple(policy.turns), reward, problem)
+        ending = await host.play(task, policy)
+        if isinstance(ending, Fault):
+            raise Unscored(ending.text)
+        reward = replace(ending, per_turn=_turn_rewards(ending, policy) if per_turn else None)
+    except Unscored as reason:
+        error = str(reason)
+    turns = tuple(turn for _, turn in sorted(policy.turns.items()))
+    return Rollout(task, turns, reward, error, policy.cap, policy.conversation)
 
 
-class _NoScore(Exception):
-    pass
-
-
-def _as_reward(result: Any) -> Reward:
-    reward = result if isinstance(result, Reward) else Reward(result)
-    if not math.isfinite(score := _number(reward.score, "reward")):
-        raise _NoScore(f"The reward was {score}, not a finite number.")
-    # A metric that does not apply to this episode must not cost it its score.
-    metrics = {
-        str(name): float(value)
-        for name, value in reward.metrics.items()
-        if value is not None and math.isfinite(_number(value, f"metric {name!r}"))
-    }
-    return Reward(score, metrics, reward.per_turn)
-
-
-def _number(value: Any, what: str) -> float:
-    if not hasattr(value, "__float__"):
-        raise _NoScore(f"The {what} was {shorten(repr(value))}, not a number.")
-    return float(value)
+def _turn_rewards(reward: Reward, policy: RecordingPolicy) -> list[float]:
+    """One for each sampled turn. Where the environment gives none, every turn earns the score."""
+    given = [reward.score] * policy.asked if reward.per_turn is None else reward.per_turn
+    if len(given) != policy.asked:
+        raise Unscored(f"per_turn has {len(given)} reward(s), for {policy.asked} turn(s).")
+    return [given[turn] for turn in sorted(policy.turns)]

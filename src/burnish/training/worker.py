@@ -63,6 +63,7 @@ def _create(plan: Plan, progress: Progress) -> None:
         "config": plan.config.model_dump(mode="json"),
         **plan.job.identity,
         "model": {"id": plan.source.id, "commit": plan.source.commit},
+        "environment": {"commit": plan.job.spec.commit},
         "system": plan.system,
         "steps": plan.schedule.steps,
         "versions": libraries | {"python": platform.python_version()},
@@ -100,7 +101,14 @@ class _Worker:
     def __init__(self, plan: Plan, model: Backend, progress: Progress) -> None:
         self._plan, self._run, self._progress = plan, plan.job.run, progress
         sampler = LocalSampler(model, plan.compute)
-        self._player = Player(sampler, plan.template, plan.context, plan.train_sampling)
+        self._player = Player(
+            sampler,
+            plan.template,
+            plan.context,
+            plan.train_sampling,
+            max_turns=plan.config.train.max_turns,
+            max_episode_tokens=plan.config.train.max_episode_tokens,
+        )
         self._learner, done = restore(plan, model, progress)
         self._history = self._run.lines(METRICS_FILE)[:done]
         if len(self._history) < done:
@@ -164,11 +172,11 @@ class _Worker:
 
     def _algorithm_and_feed(self) -> tuple[Algorithm, Feed]:
         plan, train = self._plan, self._plan.config.train
-        common = (plan.train.problems, plan.schedule, self._player)
+        player = replace(self._player, per_turn=train.credit_assignment == "per_turn")
+        common = (plan.train.problems, plan.schedule, player)
         if plan.config.algorithm == "sft":
             return Sft(), GoldFeed(*common)
-        environment = plan.job.played
-        return Grpo(train.mask_truncated), PlayedFeed(*common, environment, train.group_size)
+        return Grpo(train.mask_truncated), PlayedFeed(*common, plan.job.host, train.group_size)
 
     async def _after_step(self, step: int) -> None:
         config, last = self._plan.config, step == self._plan.schedule.steps
@@ -185,7 +193,7 @@ class _Worker:
         label = "the base model" if adapter is None else name.replace("-", " ")
         self._progress.note(f"Scoring {label} on {len(plan.dev.problems):,} held-out task(s)…")
         outcomes = await evaluate(
-            plan.job.played,
+            plan.job.host,
             plan.dev.problems,
             replace(self._player, sampling=plan.eval_sampling, adapter=adapter),
             self._learner,

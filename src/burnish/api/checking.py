@@ -1,0 +1,140 @@
+"""`burnish.check_environment`, and the short check with which a run starts."""
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from burnish.api.blocking import interruptible, run_blocking
+from burnish.checker.check import FULL, SHORT, Check, Depth
+from burnish.checker.findings import Finding, Report
+from burnish.checker.lengths import find_too_long
+from burnish.checker.loading import find_unread_params, finding_for
+from burnish.config.schema import Config
+from burnish.config.source import ConfigSource
+from burnish.display.findings import describe, show_report
+from burnish.envs.host import Host, open_host
+from burnish.envs.loaded import Contents
+from burnish.envs.loader import Spec, locate
+from burnish.envs.requirements import check_requirements
+from burnish.envs.workers.pool import WorkerPool
+from burnish.errors import InputError, RunError
+from burnish.training.job import Job
+from burnish.training.progress import Progress
+
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
+
+DEFAULT_TIMEOUT_SECONDS = 15.0
+
+
+def check_environment(
+    environment: ConfigLike,
+    *,
+    algorithm: str | None = None,
+    params: Mapping[str, Any] | None = None,
+    max_calls: int | None = None,
+    timeout_seconds: float | None = None,
+    quiet: bool = False,
+) -> Report:
+    """Play an environment with gold and wrong answers, and report what would spoil training.
+
+    Args:
+        environment: An environment's id, or a config, whose token limits are then checked too.
+        algorithm: What it is to be trained with. By default the config's, or else "grpo".
+        params: For the environment, over the config's.
+        max_calls: The most episodes to score, for a scorer that costs money.
+        timeout_seconds: An episode's deadline. By default the config's, or else 15.
+        quiet: Print nothing.
+
+    Raises:
+        InputError: There is no such environment, or the config or an argument is wrong.
+    """
+    is_config = isinstance(environment, Mapping) or Path(environment).suffix.lower() == ".toml"
+    if not is_config:
+        assert not isinstance(environment, Mapping)
+        named = {"id": os.fspath(environment)}
+        environment = {"model": "none", "algorithm": "grpo", "environment": named}
+    given = {"max_check_calls": max_calls, "timeout_seconds": timeout_seconds}
+    overrides = {f"environment.{key}": value for key, value in given.items() if value is not None}
+    source = ConfigSource.read(environment, overrides)
+    with source.locating_errors():
+        config = _adjusted(source.load(), algorithm, params or {})
+        report = run_blocking(_check(config, source.folder, is_config))
+    if not quiet:
+        show_report(report, sys.stdout)
+    return report
+
+
+def _adjusted(config: Config, algorithm: str | None, params: Mapping[str, Any]) -> Config:
+    if algorithm not in (None, "sft", "grpo", "opd"):
+        raise InputError(f"There is no algorithm {algorithm!r}.", mend="Use sft, grpo or opd.")
+    settings = config.environment.updated(params=config.environment.params | dict(params))
+    if "timeout_seconds" not in settings.model_fields_set:
+        settings = settings.updated(timeout_seconds=DEFAULT_TIMEOUT_SECONDS)
+    return config.updated(algorithm=algorithm or config.algorithm, environment=settings)
+
+
+async def _check(config: Config, root: Path, is_config: bool) -> Report:
+    settings = config.environment
+    async with AsyncExitStack() as stack:
+        with interruptible():
+            check_requirements(settings.pip, settings.secrets)
+            spec = locate(settings.id, settings.params, root)
+            try:
+                host, contents = await stack.enter_async_context(open_host(spec, settings))
+            except InputError as error:
+                findings = [finding_for(error)]
+                return Report(
+                    environment=settings.id, algorithm=config.algorithm, findings=findings
+                )
+        report = await _check_of(config, spec, host, contents, FULL, is_config).run()
+        more: list[Finding] = list(find_unread_params(contents))
+        if is_config and not any(finding.check == "hang" for finding in report.findings):
+            tasks = contents.train + contents.dev
+            more += [finding async for finding in find_too_long(host, tasks, config, root)]
+        return report.with_findings(more)
+
+
+class Checked(NamedTuple):
+    lines: list[str]  # that were shown
+    turns: int  # that an episode takes, on average
+
+
+async def check_before_training(job: Job, progress: Progress) -> Checked:
+    check = _check_of(job.config, job.spec, job.host, job.environment, SHORT, is_config=True)
+    report = await check.run()
+    if report.status == "fail":
+        failures = [describe(one) for one in report.findings if one.severity == "fail"]
+        raise RunError(
+            "The environment fails its check, so nothing was trained.",
+            where=job.spec.target,
+            mend="Mend what is shown below, or train anyway with --skip-check.",
+            detail="\n\n".join(failures),
+        )
+    shown = ("warn", "info") if job.config.algorithm == "grpo" else ("warn",)
+    lines = [f"Checked the environment, with {report.calls} scorer call(s)."]
+    lines += [describe(finding) for finding in report.findings if finding.severity in shown]
+    for line in lines:
+        progress.note(line)
+    return Checked(lines, check.turns)
+
+
+def _check_of(
+    config: Config, spec: Spec, host: Host, contents: Contents, depth: Depth, is_config: bool
+) -> Check:
+    settings, train = config.environment, config.train
+    # One worker may be pinned because a second copy of the environment must not exist.
+    copyable = spec.needs_workers and settings.workers != 1
+    return Check(
+        host,
+        contents,
+        partial(WorkerPool, spec, settings.timeout_seconds, 1) if copyable else None,
+        config.algorithm,
+        train.max_turns,
+        train.credit_assignment == "per_turn" if is_config else None,
+        settings.max_check_calls,
+        depth,
+    )

@@ -1,0 +1,55 @@
+"""Where an environment runs: in workers if it has code of its own, or else in this process."""
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from burnish.config.schema import EnvironmentConfig
+from burnish.envs.episode import Ending, Question, run_episode
+from burnish.envs.loaded import Contents
+from burnish.envs.loader import Spec, load_environment
+from burnish.envs.respondent import Respondent
+from burnish.envs.workers.pool import WorkerPool
+from burnish.types import Environment, Reply, Task
+
+
+class Host(Protocol):
+    async def play(self, task: Task, respondent: Respondent) -> Ending:
+        """What the respondent raises ends the episode and is raised here, unseen by its code."""
+
+
+class LocalHost:
+    """For Burnish's own environments, which need no deadline."""
+
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
+
+    async def play(self, task: Task, respondent: Respondent) -> Ending:
+        raised: list[Exception] = []
+
+        async def ask(question: Question) -> Reply:
+            try:
+                return await respondent.answer(question)
+            except Exception as error:
+                raised.append(error)
+                raise asyncio.CancelledError from None
+
+        # A copy, so that code which edits its task cannot disturb the rest of the group.
+        ending = await run_episode(self._environment, copy.deepcopy(task), ask)
+        if raised:
+            raise raised[0]
+        return ending
+
+
+@asynccontextmanager
+async def open_host(
+    spec: Spec, settings: EnvironmentConfig
+) -> AsyncIterator[tuple[Host, Contents]]:
+    if spec.needs_workers:
+        async with WorkerPool(spec, settings.timeout_seconds, settings.workers) as pool:
+            yield pool, await pool.contents()
+    else:
+        loaded = load_environment(spec)
+        yield LocalHost(loaded.environment), loaded.contents()

@@ -1,0 +1,47 @@
+"""The trainer's side of an episode: whatever answers the environment, within the episode's caps."""
+
+from abc import ABC, abstractmethod
+
+from burnish.envs.episode import Question
+from burnish.errors import Unscored
+from burnish.messages import make_reply
+from burnish.types import Reply
+
+# Enough for a game to run out its own turns, and few enough to end a loop that never would.
+MAX_EMPTY_REPLIES = 100
+
+
+class Capped(Exception):
+    """There is no room for another reply. Its text names the limit."""
+
+
+class Respondent(ABC):
+    """Past a cap it gives empty, cut-off replies, so that the episode still ends with a score."""
+
+    def __init__(self, max_turns: int) -> None:
+        self._max_turns = max_turns
+        self.start()
+
+    def start(self) -> None:
+        """Called again if the episode starts over, because another one took down its worker."""
+        self.asked = 0
+        self.cap: str | None = None
+        self._empty_replies = 0
+
+    async def answer(self, question: Question) -> Reply:
+        turn, self.asked = self.asked, self.asked + 1
+        try:
+            if turn >= self._max_turns:
+                raise Capped(f"train.max_turns = {self._max_turns}")
+            return await self._reply(question, turn)
+        except Capped as cap:
+            self.cap, self._empty_replies = str(cap), self._empty_replies + 1
+        if self._empty_replies > MAX_EMPTY_REPLIES:
+            raise Unscored(
+                f"The episode reached {self.cap}, and was still asking {MAX_EMPTY_REPLIES} empty "
+                'replies later. End it when reply.finish_reason is "length", or raise the limit.'
+            )
+        return make_reply(question.prefill or "", finish_reason="length", prefill=question.prefill)
+
+    @abstractmethod
+    async def _reply(self, question: Question, turn: int) -> Reply: ...

@@ -1,0 +1,1 @@
+"""Processes that run environment code, so that a hang or a crash costs one episode."""

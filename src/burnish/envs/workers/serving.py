@@ -1,0 +1,161 @@
+"""The program that a worker runs: it loads the environment, and plays many episodes at once."""
+
+import asyncio
+import contextvars
+import faulthandler
+import itertools
+import os
+import pickle
+import random
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from burnish.envs.episode import Ending, Fault, Question, run_episode
+from burnish.envs.loaded import Contents
+from burnish.envs.loader import Spec, load_environment
+from burnish.envs.user_code import blaming
+from burnish.envs.workers.clock import Account, Clock, current_account
+from burnish.envs.workers.sealing import seal, unseal
+from burnish.envs.workers.wire import Marker, receive, send
+from burnish.errors import BurnishError, user_frames, user_traceback
+from burnish.types import Environment, Reply, Task
+
+_TICK_SECONDS = 0.05
+_THREADS = 256  # for asyncio.to_thread, whose default is a handful
+
+
+def main(channel: int, marker: int, stacks: int) -> None:
+    spec, deadline, wants_contents = pickle.load(sys.stdin.buffer)
+    for descriptor in (channel, marker, stacks):
+        os.set_inheritable(descriptor, False)
+    guardian = _start_guardian()  # noqa: F841 (held, so that Python does not warn of it)
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
+    connection = socket.socket(fileno=channel)
+    try:
+        environment, contents = _load(spec, wants_contents)
+    except BurnishError as error:
+        asyncio.run(_report(connection, error))
+    else:
+        asyncio.run(
+            _Server(environment, Clock(Marker(marker), deadline)).serve(connection, contents)
+        )
+
+
+def _start_guardian() -> "subprocess.Popen[bytes]":
+    """Standard input closes when the trainer ends, however it does. This group then ends too."""
+    quiet = subprocess.DEVNULL
+    guardian = subprocess.Popen(
+        ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdout=quiet, stderr=quiet
+    )
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    return guardian
+
+
+def _load(spec: Spec, wants_contents: bool) -> tuple[Environment, Contents | None]:
+    sys.argv = [spec.target]
+    random.seed(0)  # so that generated tasks are the same in every worker, and after a resume
+    with blaming(spec.target, "Loading the environment"):
+        loaded = load_environment(spec)
+        contents = loaded.contents() if wants_contents else None
+    random.seed()
+    if contents:
+        train, dev = (list(map(seal, tasks)) for tasks in (contents.train, contents.dev))
+        contents = replace(contents, train=train, dev=dev)
+    return loaded.environment, contents
+
+
+async def _report(connection: socket.socket, error: BurnishError) -> None:
+    reader, writer = await asyncio.open_connection(sock=connection)
+    send(writer, "refused", error)
+    await receive(reader)
+
+
+class _Server:
+    def __init__(self, environment: Environment, clock: Clock) -> None:
+        self._environment, self._clock = environment, clock
+        self._episodes: dict[int, asyncio.Task[Ending]] = {}
+        self._replies: dict[int, asyncio.Future[Reply]] = {}
+        self._calls = itertools.count()
+
+    async def serve(self, connection: socket.socket, contents: Contents | None) -> None:
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(self._clock.create_task)
+        loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+        reader, self._writer = await asyncio.open_connection(sock=connection)
+        send(self._writer, "ready", contents)
+        watching = asyncio.create_task(self._watch())
+        handlers: dict[str, Any] = {"play": self._start, "reply": self._reply, "stop": self._stop}
+        while message := await receive(reader):
+            handlers[message[0]](*message[1:])
+        watching.cancel()
+
+    def _start(self, number: int, task: Task) -> None:
+        account = self._clock.accounts[number] = Account(number)
+        context = contextvars.copy_context()
+        context.run(current_account.set, account)
+        episode = asyncio.create_task(self._play(account, task), context=context)
+        episode.add_done_callback(partial(self._finished, account))
+        self._episodes[number] = episode
+
+    def _reply(self, call: int, reply: Reply) -> None:
+        if (waiter := self._replies.get(call)) and not waiter.done():
+            waiter.set_result(reply)
+
+    def _stop(self, number: int) -> None:
+        if self._clock.accounts.pop(number, None):
+            self._episodes[number].cancel()
+
+    async def _play(self, account: Account, task: Task) -> Ending:
+        async def ask(question: Question) -> Reply:
+            if account.episode not in self._clock.accounts:
+                raise asyncio.CancelledError  # the episode has ended, and its code ignored that
+            call = next(self._calls)
+            self._replies[call] = asyncio.get_running_loop().create_future()
+            account.questions += 1
+            try:
+                send(self._writer, "ask", account.episode, call, question)
+                return await self._replies[call]
+            finally:
+                account.questions -= 1
+                del self._replies[call]
+
+        return await run_episode(self._environment, unseal(task), ask)
+
+    def _finished(self, account: Account, episode: asyncio.Task[Ending]) -> None:
+        del self._episodes[account.episode]
+        try:
+            self._end(account, episode.result())
+        except (Exception, asyncio.CancelledError) as error:
+            self._end(account, Fault("crash", user_traceback(error)))
+
+    def _end(self, account: Account, ending: Ending) -> None:
+        if self._clock.accounts.pop(account.episode, None):
+            send(self._writer, "end", account.episode, ending, account.blocked, account.computed)
+
+    async def _watch(self) -> None:
+        """Ends episodes that wait for too long. The trainer sees to those that block the loop."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._clock.settle()
+            for account in list(self._clock.accounts.values()):
+                if account.seconds > self._clock.deadline:
+                    self._end(account, Fault("hang", _awaiting(self._episodes[account.episode])))
+                    self._episodes[account.episode].cancel()
+
+
+def _awaiting(task: asyncio.Task[Any]) -> str:
+    """The stack of coroutines in which a task waits."""
+    frames = []
+    coroutine: Any = task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+        coroutine = coroutine.cr_await
+    return user_frames(traceback.StackSummary.extract(iter(frames)))

@@ -1,0 +1,192 @@
+"""Messages to text, through a chat template whose habits are found by trying it out."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from burnish.errors import InputError, shorten
+from burnish.messages import call_id, tidy_messages, tidy_schemas
+from burnish.templates.call_formats import FORMATS, TAGGED_JSON, CallFormat
+from burnish.templates.prompted_tools import spell_tools
+from burnish.templates.tokens import Tokens
+from burnish.types import CLOSE_THINKING, OPEN_THINKING, Message, Schema
+
+GREETING = {"role": "user", "content": "Hello"}
+_PROBE = "Zq9probe"
+_PROBE_ARGUMENTS = {"text": "007", "count": 2}
+_PROBE_PARAMETERS = {
+    "type": "object",
+    "properties": {"text": {"type": "string"}, "count": {"type": "integer"}},
+}
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+
+
+class Renderer:
+    def __init__(
+        self, tokenizer: Any, tokens: Tokens, now: datetime | None, thinking: bool | None
+    ) -> None:
+        self._tokenizer, self._tokens, self._thinking = tokenizer, tokens, thinking
+        stamp = (now or datetime.now()).strftime
+        self._source = _CLOCK.sub(lambda call: repr(stamp(call[2])), tokenizer.get_chat_template())
+        self._end_of_turn, self.end_token = self._find_end_of_turn()
+
+    @property
+    def call_format(self) -> CallFormat:
+        return self._own_format or TAGGED_JSON
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema]) -> str:
+        """The text that a reply follows. Where the template cannot switch thinking, this does."""
+        text = self._render(messages, tools, for_reply=True)
+        if self._thinking is False and opened_thinking(text):
+            return f"{text}\n{CLOSE_THINKING}\n\n"
+        if self._thinking and not opened_thinking(text) and not self._has_thinking_switch:
+            return f"{text}{OPEN_THINKING}\n"
+        return text
+
+    def reply(self, before: Sequence[Message], reply: Message, tools: Sequence[Schema]) -> str:
+        """A reply and its end of turn, as the model would write them."""
+        return (
+            self._written_after(before, reply, tools)
+            or self._written_after([GREETING], reply, tools)
+            or self.as_it_stands(reply, tools)
+        )
+
+    def as_it_stands(self, reply: Message, tools: Sequence[Schema]) -> str:
+        """A reply's own text, and then its calls and its end of turn."""
+        calls = self._calls(reply, tools) if "tool_calls" in reply else ""
+        text = self._tokens.defuse(reply["content"]) + (
+            calls if reply["content"] else calls.lstrip()
+        )
+        return f"{text}{self._end_of_turn}"
+
+    def _written_after(
+        self, before: Sequence[Message], reply: Message, tools: Sequence[Schema]
+    ) -> str | None:
+        """The reply as the template writes it, unless that changes the prompt or the reasoning."""
+        prompt, whole = self.prompt(before, tools), self._render([*before, reply], tools)
+        text, ended, _ = whole[len(prompt) :].partition(self.end_token)
+        lost_thinking = CLOSE_THINKING in reply["content"] and CLOSE_THINKING not in text
+        return text + ended if whole.startswith(prompt) and ended and not lost_thinking else None
+
+    def _calls(self, reply: Message, tools: Sequence[Schema]) -> str:
+        whole = self._render([GREETING, reply | {"content": _PROBE}], tools)
+        asked = self._render([GREETING], tools, for_reply=True)
+        # Beside calls, some templates write no text.
+        calls = whole.rpartition(_PROBE)[2] if _PROBE in whole else whole[len(asked) :]
+        return calls.partition(self.end_token)[0].rstrip()
+
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[Schema], for_reply: bool = False
+    ) -> str:
+        if tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+            if self._own_format:
+                messages = _with_call_ids(messages)
+            else:
+                messages, tools = spell_tools(messages, tools, self._has_system_role), ()
+        return self._apply(messages, tools, for_reply, self._thinking)
+
+    def _apply(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Schema] = (),
+        for_reply: bool = False,
+        thinking: bool | None = None,
+    ) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                self._tokens.defuse(messages),
+                tools=self._tokens.defuse(tools) or None,
+                tokenize=False,
+                add_generation_prompt=for_reply,
+                chat_template=self._source,
+                **({} if thinking is None else {"enable_thinking": thinking}),
+            )
+        except (TemplateError, TypeError) as error:
+            raise InputError(
+                f"The model's chat template rejects the conversation: {shorten(error, 160)}",
+                key="model",
+                mend="Change the messages to suit it, or choose another model.",
+            ) from None
+        return str(text)
+
+    def _tried(self, messages: Sequence[Message], tools: Sequence[Schema] = ()) -> str:
+        try:
+            return self._apply(messages, tools)
+        except InputError:
+            return ""
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        return _PROBE in self._tried([{"role": "system", "content": _PROBE}, GREETING])
+
+    @cached_property
+    def _has_thinking_switch(self) -> bool:
+        return self._apply([GREETING], (), True, True) != self._apply([GREETING], (), True, False)
+
+    @cached_property
+    def _own_format(self) -> CallFormat | None:
+        """The format that reads back a call as the template writes it, if it also shows results."""
+        described = f"{_PROBE} is described."
+        tools = tidy_schemas(
+            [{"name": "probe", "description": described, "parameters": _PROBE_PARAMETERS}]
+        )
+        calls = [{"name": "probe", "arguments": _PROBE_ARGUMENTS}]
+        result = {"role": "tool", "content": f"{_PROBE} has answered."}
+        chat = [GREETING, {"role": "assistant", "tool_calls": calls}, result]
+        whole = self._tried(_with_call_ids(tidy_messages(chat)), tools)
+        if described not in whole or result["content"] not in whole:
+            return None
+        asked = self._apply([GREETING], tools, for_reply=True)
+        # Not the whole prompt, which may open the reasoning where history does not.
+        written = whole[len(asked.removesuffix(opened_thinking(asked))) :]
+        written = written.partition(self.end_token)[0]
+        for candidate in FORMATS:
+            read = candidate.parse(written, tools, 0)[1]
+            if [(call.name, call.arguments) for call in read] == [("probe", _PROBE_ARGUMENTS)]:
+                return candidate
+        return None
+
+    def _find_end_of_turn(self) -> tuple[str, str]:
+        """What the template writes after a reply, and the special token with which that ends."""
+        chat = [GREETING, {"role": "assistant", "content": _PROBE}]
+        _, shown, tail = self._apply(chat).rpartition(_PROBE)
+        token = next((m for m in self._tokens.added.finditer(tail) if m[0].strip()), None)
+        if shown and token:
+            return tail[: token.end()], token[0]
+        if not shown or not self._tokenizer.eos_token:
+            raise InputError(
+                "The model's chat template does not write a reply and a token that ends it.",
+                key="model",
+                mend="Correct the template, or choose another model.",
+            )
+        return self._tokenizer.eos_token, self._tokenizer.eos_token
+
+
+def opened_thinking(prompt: str) -> str:
+    """The opening tag, with its spacing, if the prompt ends with one."""
+    opened = prompt.rstrip().endswith(OPEN_THINKING)
+    return prompt[prompt.rindex(OPEN_THINKING) :] if opened else ""
+
+
+def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """Some templates need ids of their own form, and each result under its call's id and name."""
+    numbered: list[Message] = []
+    unanswered: list[tuple[str | None, Message]] = []
+    for turn, message in enumerate(messages):
+        if message["role"] == "assistant":
+            given = message.get("tool_calls", [])
+            calls = [call | {"id": call_id(turn, place)} for place, call in enumerate(given)]
+            unanswered = [(old.get("id"), new) for old, new in zip(given, calls, strict=True)]
+            message = message | {"tool_calls": calls} if calls else message
+        elif message["role"] == "tool":
+            unanswered.sort(key=lambda pair: pair[0] != message.get("tool_call_id"))
+            unread: Message = {"id": call_id(turn, 0), "function": {"name": "unknown"}}
+            call = unanswered.pop(0)[1] if unanswered else unread
+            name = call["function"]["name"]
+            message = {"name": name, **message, "tool_call_id": call["id"]}
+        numbered.append(message)
+    return numbered
