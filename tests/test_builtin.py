@@ -99,8 +99,9 @@ def test_the_game_gives_true_hints_and_pays_each_turn_for_what_it_rules_out():
     low = task.metadata["low"]
     reward, seen = play(game, task, str(low + 7), "No idea", f"Is it {low + 11}?", str(low + 9))
     assert [one["content"] for one in seen[2::2]] == ["Higher.", "Say one number.", "Lower."]
-    assert reward == Reward(1, {"guesses": 4}, [8 / 15, 0, 4 / 15, 3 / 15])
-    assert play(game, task, str(low + 7))[0] == Reward(0, {"guesses": 4}, [8 / 15, 0, 0, 0])
+    assert reward == Reward(1, {"guesses": 4}, pytest.approx([8 / 15, 0, 4 / 7, 1]))
+    stubborn = play(game, task, str(low + 7))[0]
+    assert stubborn == Reward(0, {"guesses": 4}, pytest.approx([8 / 15, 0, 0, 0]))
     assert play(game, task, str(low + 9))[0] == Reward(1, {"guesses": 1}, [1])
 
 

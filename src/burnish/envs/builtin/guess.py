@@ -25,7 +25,7 @@ class Guess:
         ]
 
     async def run(self, task: Task, policy: Policy) -> Reward:
-        """Scores 1 for a win. A turn earns the share of the candidates that it settles."""
+        """Scores 1 for a win. A turn earns the share of the numbers left that it settles."""
         low, secret = task.metadata["low"], task.metadata["secret"]
         messages = as_messages(task.input)
         possible = list(range(low, low + CANDIDATES))
@@ -41,7 +41,7 @@ class Guess:
                 hint, possible = "Lower.", [n for n in possible if n < guess]
             else:
                 hint, possible = "Right.", []
-            per_turn.append((before - len(possible)) / CANDIDATES)
+            per_turn.append(1 - len(possible) / before)
             messages = [*messages, reply.message, {"role": "user", "content": hint}]
         return Reward(float(not possible), {"guesses": len(per_turn)}, per_turn)
 
