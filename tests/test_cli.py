@@ -39,7 +39,13 @@ def test_json_is_alone_on_stdout_whatever_the_reward_prints(project):
     project.reward(f"print('noise') or __import__('os').write(1, b'raw') + {VARIED}")
     project.configure("grpo")
     done = project.cli(
-        "train", "job.toml", "--json", "--set", "train.max_steps=2", BURNISH_RUNS="out"
+        "train",
+        "job.toml",
+        "--json",
+        "--set",
+        "train.max_steps=2",
+        "--skip-check",
+        BURNISH_RUNS="out",
     )
     verdict = json.loads(done.stdout)
     assert verdict["difference"] == pytest.approx(
@@ -119,7 +125,8 @@ def test_4_a_killed_run_resumes_to_the_same_adapter(project, ending):
         f"    return {VARIED}\n",
     )
     project.configure("grpo", "max_steps = 6\nsave_every = 3", rest="[eval]\nmax_examples = 0")
-    command, variables = project.command("train", "job.toml"), os.environ | {"STALL": "1"}
+    command = project.command("train", "job.toml", "--skip-check")
+    variables = os.environ | {"STALL": "1"}
     without_nohup = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=variables, preexec_fn=without_nohup
@@ -135,7 +142,7 @@ def test_4_a_killed_run_resumes_to_the_same_adapter(project, ending):
         assert (process.returncode, project.lines("events.jsonl")[-1]["state"]) == (1, "cancelled")
 
     resumed = burnish.train(project.config, quiet=True)
-    whole = burnish.train(project.config, name="whole", quiet=True)
+    whole = burnish.train(project.config, name="whole", skip_check=True, quiet=True)
     step = 3 if ending == signal.SIGKILL else 4
     assert f"Resuming after step {step}" in (project.run / "log.txt").read_text()
     adapters = [load_file(one.adapter / "adapter_model.safetensors") for one in (resumed, whole)]
@@ -143,7 +150,7 @@ def test_4_a_killed_run_resumes_to_the_same_adapter(project, ending):
     assert [line["step"] for line in project.lines()] == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_second_interrupt_breaks_into_a_slow_reward_and_the_last_step_is_saved(project):
+def test_an_interrupt_breaks_into_a_slow_reward_and_the_last_step_is_saved(project):
     project.write(
         "data/environment.py",
         "import pathlib, time\n"
@@ -155,10 +162,9 @@ def test_a_second_interrupt_breaks_into_a_slow_reward_and_the_last_step_is_saved
     )
     project.configure("grpo", "max_steps = 6", rest="[eval]\nmax_examples = 0")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(project.command("train", "job.toml"), **pipes) as process:
-        for _ in range(2):
-            assert "stuck\n" in process.stdout
-            process.send_signal(signal.SIGINT)
+    with subprocess.Popen(project.command("train", "job.toml", "--skip-check"), **pipes) as process:
+        assert "stuck\n" in process.stderr
+        process.send_signal(signal.SIGINT)
         output, errors = process.communicate(timeout=60)
     assert (process.returncode, "Saved step 2" in output) == (1, True)
     assert "Traceback" not in errors

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from test_templates import THINKING_IN_LAST_TURN
 from tiny import (
+    CHATML,
     END,
     Loaded,
     assert_close,
     example,
+    make_tokenizer,
     random_ids,
     reference_logprobs,
     sample_all,
@@ -24,8 +27,9 @@ from burnish.learner.learner import Learner
 from burnish.model.kernels import KERNELS
 from burnish.sampler.engine import LocalSampler
 from burnish.sampler.protocol import Request
+from burnish.templates.chat import ChatTemplate
 from burnish.training.rollouts import Player, play
-from burnish.types import Sample, Sampling, Task, Turn
+from burnish.types import Reward, Sample, Sampling, Task, Turn
 
 STOPS = tuple(range(1, 30))  # so many that replies end at different lengths
 
@@ -89,7 +93,9 @@ def test_2_each_sampled_token_is_trained_once_in_its_own_context(
     loaded, adapter = every_architecture, every_architecture.adapter()
     sampler = LocalSampler(loaded.model, loaded.compute())
     player = Player(sampler, loaded.template, 512, Sampling(1.0, 9, 0, (END,)), adapter)
-    (group,) = asyncio.run(play(LocalHost(Conversation(rewrite)), player, [Task("1", "hello")], 3, seed=5))
+    (group,) = asyncio.run(
+        play(LocalHost(Conversation(rewrite)), player, [Task("1", "hello")], 3, seed=5)
+    )
     for rollout in group:
         first, second, third = rollout.turns
         assert second.prompt[: len(first.ids)] == first.ids
@@ -112,6 +118,47 @@ def test_2_each_sampled_token_is_trained_once_in_its_own_context(
     reference = loaded.reference(adapter, tmp_path)
     for turn in turns:
         assert_close(turn.sample.logprobs, reference_logprobs(reference, turn))
+
+
+class Thinker:
+    """Replies are made to reason, by a prefill, and a tool answers between the turns."""
+
+    async def run(self, task, policy):
+        messages, per_turn = [{"role": "user", "content": task.input}], []
+        for role in ("tool", "user", "user"):
+            begun = {"role": "assistant", "content": f"<think>{len(messages)}</think>"}
+            reply = await policy([*messages, begun], tools=[{"name": "f"}])
+            messages += [reply.message, {"role": role, "content": "go on"}]
+            per_turn.append(sum(map(ord, reply.text)) % 7)
+        return Reward(0, per_turn=per_turn)
+
+
+@pytest.mark.parametrize("source", [CHATML, THINKING_IN_LAST_TURN], ids=["keeps", "strips"])
+def test_1_2_and_3_hold_over_turns_with_tools_thinking_and_per_turn_credit(
+    every_architecture, source, tmp_path
+):
+    loaded, adapter = every_architecture, every_architecture.adapter()
+    template = ChatTemplate(make_tokenizer(source))
+    sampler, sampling = LocalSampler(loaded.model, loaded.compute()), Sampling(0.8, 7, 0, (END,))
+    player = Player(sampler, template, 512, sampling, adapter, per_turn=True)
+    (group,) = asyncio.run(play(LocalHost(Thinker()), player, [Task("1", "hello")], 3, seed=5))
+    for rollout in group:
+        first, second, third = rollout.turns
+        for earlier, later in ((first, second), (second, third)):
+            assert (later.prompt[: len(earlier.ids)] == earlier.ids) == (source == CHATML)
+        assert template.decode(third.prompt).count("<think>") == (3 if source == CHATML else 1)
+
+    examples, seen = Grpo().examples([group]), []
+
+    def spy(targets):
+        seen.append(targets)
+        return Grpo().loss(targets)
+
+    Learner(loaded.model, adapter, loaded.compute()).backward(examples, spy)
+    sampled = [p for rollout in group for turn in rollout.turns for p in turn.sample.logprobs]
+    assert sorted(seen[0].recorded.tolist()) == sorted(sampled)
+    assert_close(seen[0].logprobs, seen[0].recorded)
+    check_gradient(loaded, "grpo", tmp_path, examples)
 
 
 def uneven_examples():
@@ -138,12 +185,12 @@ def plain_gradient(reference, examples, algorithm):
     total = sum(one.rollout.reply_tokens for one in examples)
     loss = 0.0
     for one in examples:
-        for turn in one.rollout.turns:
+        for turn, advantage in zip(one.rollout.turns, one.turn_advantages, strict=True):
             logprobs = reference_logprobs(reference, turn)
             weight = 1.0
             if algorithm == "grpo":
                 ratio = logprobs.detach().exp() / torch.tensor(turn.sample.logprobs).exp()
-                weight = one.advantage * torch.minimum(ratio, torch.tensor(5.0))
+                weight = advantage * torch.minimum(ratio, torch.tensor(5.0))
             share = -(weight * logprobs).sum() / total
             share.backward()
             loss += share.item()
@@ -154,8 +201,8 @@ def plain_gradient(reference, examples, algorithm):
     }
 
 
-def check_gradient(loaded, algorithm, tmp_path):
-    adapter, examples = loaded.adapter(), uneven_examples()
+def check_gradient(loaded, algorithm, tmp_path, examples=None):
+    adapter, examples = loaded.adapter(), examples or uneven_examples()
     loss, expected = plain_gradient(loaded.reference(adapter, tmp_path), examples, algorithm)
     for budget, checkpointing in [(4096, False), (80, False), (1, False), (200, True)]:
         learner = Learner(loaded.model, adapter, loaded.compute(budget, checkpointing))

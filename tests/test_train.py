@@ -19,7 +19,9 @@ LEARNS = "max_steps = 40\nlearning_rate = 0.01"
 
 def train(project, name=None, **overrides):
     overrides = {key.replace("__", "."): value for key, value in overrides.items()}
-    return burnish.train(project.config, name=name, overrides=overrides, quiet=True)
+    return burnish.train(
+        project.config, name=name, overrides=overrides, skip_check=True, quiet=True
+    )
 
 
 def weights(project, run="job", part="adapter"):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from burnish.api.checking import check_environment
     from burnish.api.scaffolding import setup_environment
     from burnish.api.training import train
-    from burnish.checker.findings import Finding, Report
+    from burnish.checker.findings import CheckReport, Finding
     from burnish.envs.data.dataset import read_tasks
     from burnish.envs.rewards.judge import judge
     from burnish.envs.rewards.maths import math_answer
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 __all__ = [
     "BurnishError",
     "Chat",
+    "CheckReport",
     "Environment",
     "Finding",
     "InputError",
     "Policy",
     "Preview",
     "Reply",
-    "Report",
     "Reward",
     "RunError",
     "Task",
@@ -53,7 +53,7 @@ __all__ = [
 _MODULES = {
     "Chat": "api.chatting",
     "Finding": "checker.findings",
-    "Report": "checker.findings",
+    "CheckReport": "checker.findings",
     "setup_environment": "api.scaffolding",
     "Preview": "training.preview",
     "Verdict": "training.verdict",

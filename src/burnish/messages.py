@@ -63,14 +63,22 @@ def tidy_messages(value: Any) -> list[Message]:
 
 
 def gold_messages(output: Any) -> list[Message]:
-    """A task's gold output as messages: a transcript, one reply, or none."""
+    """A task's gold output as messages: a transcript up to its last reply, one reply, or none."""
     listed = output["messages"] if isinstance(output, dict) and "messages" in output else output
     listed = [listed] if is_message(listed) and listed.get("role") == "assistant" else listed
     if isinstance(listed, list) and listed and is_message(listed[0]):
-        return tidy_messages(listed)
+        messages = tidy_messages(listed)
+        while messages and messages[-1]["role"] != "assistant":
+            messages.pop()
+        return messages
     if output is None or not as_text(output).strip():
         return []
     return [{"role": "assistant", "content": as_text(output)}]
+
+
+def is_bare(output: Any) -> bool:
+    """Whether a gold output is only an answer, and not a transcript."""
+    return gold_messages(output) == [{"role": "assistant", "content": as_text(output)}]
 
 
 def tidy_schemas(tools: Any) -> list[Schema]:
@@ -126,7 +134,7 @@ def spell_out(message: Message) -> str:
 
 
 def _tidy(item: Mapping[str, Any]) -> Message:
-    role = as_text(item.get("role", item.get("from"))).lower()
+    role = as_text(item.get("role", item.get("from"))).strip().lower()
     if role not in _ROLES:
         raise MalformedMessage(
             f"A message has the role {shorten(role)!r}.", mend=suggest(role, set(_ROLES.values()))

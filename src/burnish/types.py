@@ -36,6 +36,8 @@ class Reward:
     score: float
     metrics: dict[str, float] = field(default_factory=dict)
     per_turn: Sequence[float] | None = None
+    # What an environment said after the model's last reply, where the checker can be told.
+    _closing: Sequence[Message] = field(default=(), kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from burnish.api.blocking import interruptible, run_blocking
 from burnish.checker.check import FULL, SHORT, Check, Depth
-from burnish.checker.findings import Finding, Report
+from burnish.checker.findings import CheckReport, Finding
 from burnish.checker.lengths import find_too_long
 from burnish.checker.loading import find_unread_params, finding_for
 from burnish.config.schema import Config
@@ -38,7 +38,7 @@ def check_environment(
     max_calls: int | None = None,
     timeout_seconds: float | None = None,
     quiet: bool = False,
-) -> Report:
+) -> CheckReport:
     """Play an environment with gold and wrong answers, and report what would spoil training.
 
     Args:
@@ -77,7 +77,7 @@ def _adjusted(config: Config, algorithm: str | None, params: Mapping[str, Any]) 
     return config.updated(algorithm=algorithm or config.algorithm, environment=settings)
 
 
-async def _check(config: Config, root: Path, is_config: bool) -> Report:
+async def _check(config: Config, root: Path, is_config: bool) -> CheckReport:
     settings = config.environment
     async with AsyncExitStack() as stack:
         with interruptible():
@@ -87,7 +87,7 @@ async def _check(config: Config, root: Path, is_config: bool) -> Report:
                 host, contents = await stack.enter_async_context(open_host(spec, settings))
             except InputError as error:
                 findings = [finding_for(error)]
-                return Report(
+                return CheckReport(
                     environment=settings.id, algorithm=config.algorithm, findings=findings
                 )
         report = await _check_of(config, spec, host, contents, FULL, is_config).run()

@@ -7,7 +7,7 @@ from statistics import fmean
 from burnish.checker.choosing import distinct, odd_ones, spread
 from burnish.checker.conversations import find_gold_misfits, find_per_turn_flaws, find_role_order
 from burnish.checker.faults import find_faults
-from burnish.checker.findings import Finding, Report, not_judged
+from burnish.checker.findings import CheckReport, Finding, not_judged
 from burnish.checker.prompts import find_empty, find_leaks, hear_openings, suspects
 from burnish.checker.repeats import RECHECKED, NewHost, Noise, replay
 from burnish.checker.rows import find_conflicts, find_misshapen, find_overlap
@@ -19,7 +19,6 @@ from burnish.checker.scripts import (
     Form,
     forms_asked,
     gold_replies,
-    is_bare,
     junk_replies,
     wrong_replies,
 )
@@ -27,6 +26,7 @@ from burnish.checker.trials import Bench, Probe, Trial
 from burnish.envs.host import Host
 from burnish.envs.loaded import Contents
 from burnish.errors import InputError
+from burnish.messages import is_bare
 from burnish.types import Task
 
 _CALLS_PER_TASK = 7
@@ -55,13 +55,13 @@ class Check:
     depth: Depth
     trials: list[Trial] = field(default_factory=list)
 
-    async def run(self) -> Report:
+    async def run(self) -> CheckReport:
         self._bench = Bench(self.host, self.max_turns, self.max_calls)
         findings = [finding async for finding in self._findings()]
         if self._bench.left_out:
             message = f"The cap of {self.max_calls} scorer call(s) left checks undone."
             findings.append(not_judged(message, "Raise the cap."))
-        return Report(
+        return CheckReport(
             environment=self.contents.description,
             algorithm=self.algorithm,
             tasks=len(self.contents.train) + len(self.contents.dev),
@@ -142,7 +142,7 @@ class Check:
         return chosen[:thorough], chosen[thorough : thorough + brief]
 
     async def _best_form(self, tasks: list[Task]) -> Form:
-        bare = [task for task in tasks if is_bare(task)][:2]
+        bare = [task for task in tasks if is_bare(task.output)][:2]
         openings = await hear_openings(self.host, bare[:1]) if self.algorithm == "grpo" else []
         forms = [Form(), *(forms_asked(openings[0].question) if openings else ())]
         if len(forms) == 1 or (self.max_calls or 100) < 4 * len(forms) * len(bare):

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from burnish.checker.findings import Finding, Severity
-from burnish.checker.scripts import GOLD, is_bare
+from burnish.checker.scripts import GOLD
 from burnish.checker.trials import Trial
 from burnish.envs.tools import ERROR_PREFIX
+from burnish.messages import is_bare
 from burnish.types import Message, Reply, Reward
 
 _TOOL_FAILED = re.compile(rf"{ERROR_PREFIX}(?:\w+(?:Error|Exception): |There is no tool)")
@@ -16,13 +17,21 @@ _APPEND = "After each reply, append reply.message, and then the user's or the to
 
 def find_role_order(trials: Sequence[Trial]) -> Iterator[Finding]:
     for trial in trials:
-        for turn, question in enumerate(trial.script.questions):
-            earlier = trial.script.given[:turn]
-            if flaw := _role_flaw(question.messages, earlier):
-                roles = ", ".join(message["role"] for message in question.messages[-12:])
-                detail = f"At turn {turn + 1} the roles end with: {roles}."
+        for turn, messages in enumerate(_conversations(trial)):
+            if flaw := _role_flaw(messages, trial.script.given[:turn]):
+                roles = ", ".join(message["role"] for message in messages[-12:])
+                detail = f"After {turn} of the model's replies, the roles end with: {roles}."
                 yield trial.finding("role-order", *flaw, _APPEND, detail=detail)
                 return
+
+
+def _conversations(trial: Trial) -> Iterator[list[Message]]:
+    script = trial.script
+    yield from (question.messages for question in script.questions)
+    if isinstance(trial.ending, Reward) and trial.ending._closing and script.questions:
+        last = script.questions[-1]
+        asked = last.messages if last.prefill is None else last.messages[:-1]
+        yield [*asked, script.given[-1].message, *trial.ending._closing]
 
 
 def _role_flaw(messages: list[Message], earlier: list[Reply]) -> tuple[Severity, str] | None:
@@ -58,7 +67,9 @@ def find_gold_misfits(trials: Sequence[Trial], max_turns: int, sft: bool) -> Ite
     golds = [trial for trial in trials if trial.kind == GOLD and not trial.fault]
     # A bare answer makes no claim to be a whole episode, unless it is to be trained on as one.
     short = [
-        t for t in golds if t.script.asked > len(t.probe.replies) and (sft or not is_bare(t.task))
+        t
+        for t in golds
+        if t.script.asked > len(t.probe.replies) and (sft or not is_bare(t.task.output))
     ]
     if short:
         yield short[0].finding(

@@ -21,7 +21,7 @@ class Finding(BaseModel):
     detail: str = ""
 
 
-class Report(BaseModel):
+class CheckReport(BaseModel):
     """`calls` counts the episodes that were played as far as their scorer."""
 
     environment: str
@@ -37,7 +37,7 @@ class Report(BaseModel):
         severities = {finding.severity for finding in self.findings}
         return "fail" if "fail" in severities else "warn" if "warn" in severities else "pass"
 
-    def with_findings(self, more: list[Finding]) -> "Report":
+    def with_findings(self, more: list[Finding]) -> "CheckReport":
         """The gravest come first."""
         order = get_args(Severity)
         findings = sorted(self.findings + more, key=lambda one: order.index(one.severity))

@@ -13,7 +13,7 @@ from burnish.envs.host import Host
 
 RECHECKED, REPEATS = 6, 12
 
-NewHost = Callable[[], AbstractAsyncContextManager[Host]]
+NewHost = Callable[[int], AbstractAsyncContextManager[Host]]  # given a seed
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ async def replay(
     bench: Bench, trials: Sequence[Trial], new_host: NewHost
 ) -> Finding | Noise | None:
     """None if the episodes go as they did among the others, in a worker that had been used."""
-    originals = _worth_rechecking(trials)
+    originals = [*await _unsteady(bench, trials), *_worth_rechecking(trials)][:RECHECKED]
     probes = [trial.probe for trial in originals]
-    async with new_host() as host:
+    async with new_host(-1) as host:
         alone = await bench.play_in_turn(probes, host)
     changed = [(a, b) for a, b in zip(originals, alone, strict=False) if _seen(a) != _seen(b)]
     if not changed:
         return None
     among_others, by_itself = max(changed, key=lambda pair: pair[0].score != pair[1].score)
-    async with new_host() as host:
+    async with new_host(-2) as host:
         again = await bench.play_in_turn(probes, host)
         repeats = await bench.play_in_turn([by_itself.probe] * REPEATS, host)
     repeatable = list(map(_seen, alone)) == list(map(_seen, again))
@@ -66,6 +66,16 @@ async def replay(
     )
 
 
+async def _unsteady(bench: Bench, trials: Sequence[Trial]) -> list[Trial]:
+    """Where gold scores unevenly, chance is a likely cause, and worth more calls to catch."""
+    golds = [trial for trial in trials if trial.kind == GOLD and trial.score is not None]
+    if len({trial.score for trial in golds}) < 2:
+        return []
+    again = await bench.play(trial.probe for trial in golds)
+    pairs = ((a, b) for a in golds for b in again if a.probe is b.probe and a.score != b.score)
+    return [trial for pair in pairs for trial in pair]
+
+
 def _worth_rechecking(trials: Sequence[Trial]) -> list[Trial]:
     """Gold and junk by turns, each on a task of its own."""
     chosen: dict[int, Trial] = {}
@@ -73,7 +83,7 @@ def _worth_rechecking(trials: Sequence[Trial]) -> list[Trial]:
         wanted = (GOLD, JUNK)[len(chosen) % 2] if any(t.kind == GOLD for t in trials) else JUNK
         if trial.kind == wanted and not (trial.fault and trial.fault.kind == "hang"):
             chosen.setdefault(id(trial.task), trial)
-    return list(chosen.values())[:RECHECKED]
+    return list(chosen.values())
 
 
 def _drifts(trials: Sequence[Trial]) -> bool:

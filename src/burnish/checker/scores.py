@@ -19,9 +19,9 @@ from burnish.checker.scripts import (
     UNREADABLE_CALL,
     WRONG_CALL,
     has_reasoning,
-    is_bare,
 )
 from burnish.checker.trials import Trial
+from burnish.messages import is_bare
 from burnish.types import Reward
 
 MOST = 0.75  # of tasks: a wrong answer may be right in a few by chance
@@ -97,7 +97,7 @@ def _doubt(card: Card, noise: Noise | None) -> tuple[str, str] | None:
         return "the gold has reasoning markup, which a scorer may not expect", ""
     script = gold.script
     tools = any(question.tools for question in script.questions)
-    if script.asked != len(gold.probe.replies) or (tools and is_bare(gold.task)):
+    if script.asked != len(gold.probe.replies) or (tools and is_bare(gold.task.output)):
         return (
             "the gold is not a whole episode",
             "Give it as a list of all the assistant's replies.",
@@ -181,7 +181,9 @@ def _rewarded_kinds(cards: list[Card], tolerance: float) -> Iterator[Finding]:
         count = f"{len(as_high[kind])} of {len(tried[kind])} tasks"
         message = f"In {count}, {kind} scores as high as gold.{also}"
         mend = _MENDS.get(kind, _COMPARE)
-        yield as_high[kind][0].finding(kind, "wrong-scores-as-gold", "fail", message, mend)
+        # A model may well learn the task before it finds that a list would do.
+        severity: Severity = "warn" if found == [LISTED] else "fail"
+        yield as_high[kind][0].finding(kind, "wrong-scores-as-gold", severity, message, mend)
     for kind in () if found else (LISTED, ECHO):
         close = [card for card in tried[kind] if _is_nearly_gold(card, kind)]
         if close and len(close) >= MOST * len(tried[kind]):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from burnish.envs.episode import Question
 from burnish.envs.scripted import gold_script
-from burnish.messages import gold_messages, spell_out, tidy_messages
+from burnish.messages import gold_messages, is_bare, spell_out, tidy_messages
 from burnish.types import Message, Task, as_text, split_thinking
 
 GOLD, EMPTY, JUNK, LONG = "gold", "an empty reply", "junk", "a very long reply"
@@ -49,11 +49,6 @@ def forms_asked(opening: Question) -> list[Form]:
     return [Form(pattern) for pattern in dict.fromkeys(found)][:4]
 
 
-def is_bare(task: Task) -> bool:
-    """Whether the gold is only an answer, and not a transcript."""
-    return gold_messages(task.output) == [_says(as_text(task.output))]
-
-
 def has_reasoning(task: Task) -> bool:
     return any(_REASONING.search(message["content"]) for message in gold_messages(task.output))
 
@@ -64,7 +59,7 @@ def answer_of(task: Task) -> str:
 
 
 def gold_replies(task: Task, form: Form) -> list[Message]:
-    if is_bare(task):
+    if is_bare(task.output):
         return [_says(form.around(as_text(task.output)))]
     return gold_script(gold_messages(task.output))
 

@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from burnish.checker.findings import Finding, Report
+from burnish.checker.findings import CheckReport, Finding
 from burnish.display.text import Line, print_lines
 from burnish.errors import shorten
 
@@ -36,7 +36,7 @@ def describe(finding: Finding) -> str:
     )
 
 
-def show_report(report: Report, stream: TextIO) -> None:
+def show_report(report: CheckReport, stream: TextIO) -> None:
     lines: list[Line] = []
     for finding in report.findings:
         headline, *rest = describe(finding).split("\n")

@@ -53,7 +53,7 @@ async def run_episode(
         return _plain_reward(await resolved(environment.run(task, policy)))
     except BaseException as error:
         running = asyncio.current_task()
-        if isinstance(error, GeneratorExit) or (
+        if isinstance(error, GeneratorExit | KeyboardInterrupt) or (
             isinstance(error, asyncio.CancelledError) and running and running.cancelling()
         ):
             raise
@@ -106,9 +106,9 @@ def _plain_reward(result: Any) -> Reward:
         for name, value in (reward.metrics or {}).items()
         if value is not None and math.isfinite(_number(value, f"The metric {name!r}"))
     }
-    if reward.per_turn is None:
-        return Reward(score, metrics)
-    return Reward(score, metrics, [_finite(one, "A turn's reward") for one in reward.per_turn])
+    given = reward.per_turn
+    per_turn = None if given is None else [_finite(one, "A turn's reward") for one in given]
+    return Reward(score, metrics, per_turn, _closing=reward._closing)
 
 
 def _finite(value: Any, what: str) -> float:

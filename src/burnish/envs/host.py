@@ -45,10 +45,10 @@ class LocalHost:
 
 @asynccontextmanager
 async def open_host(
-    spec: Spec, settings: EnvironmentConfig
+    spec: Spec, settings: EnvironmentConfig, seed: int = 0
 ) -> AsyncIterator[tuple[Host, Contents]]:
     if spec.needs_workers:
-        async with WorkerPool(spec, settings.timeout_seconds, settings.workers) as pool:
+        async with WorkerPool(spec, settings.timeout_seconds, settings.workers, seed) as pool:
             yield pool, await pool.contents()
     else:
         loaded = load_environment(spec)

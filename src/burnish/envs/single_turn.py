@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from burnish.messages import as_messages, gold_messages, with_system
+from burnish.messages import as_messages, gold_messages, is_bare, with_system
 from burnish.types import Policy, Reply, Reward, Task
 
 T = TypeVar("T")
@@ -37,10 +37,8 @@ async def resolved(result: T | Awaitable[T]) -> T:
 
 def _asking_for_the_last_reply(task: Task) -> Task:
     """All but the last reply of a gold transcript becomes part of the prompt."""
-    if not isinstance(task.output, list | dict):
+    if not isinstance(task.output, list | dict) or is_bare(task.output):
         return task
-    *earlier, last = gold_messages(task.output)
-    if not earlier:
-        return task
-    output = [last] if "tool_calls" in last else last["content"]
-    return replace(task, input=[*as_messages(task.input), *earlier], output=output)
+    *earlier, last = gold_messages(task.output) or [{"content": None}]
+    prompt = [*as_messages(task.input), *earlier] if earlier else task.input
+    return replace(task, input=prompt, output=[last] if "tool_calls" in last else last["content"])

@@ -50,7 +50,7 @@ class Job:
         run = RunFolder.named(name)
         run.check_not_foreign()
         spec = place(_pinned_commit(run, wanted.id))
-        async with open_host(spec, wanted) as (host, contents):
+        async with open_host(spec, wanted, config.seed) as (host, contents):
             yield cls(config, source.folder, run, spec, host, contents, source.notes())
 
     @cached_property

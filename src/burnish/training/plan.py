@@ -159,9 +159,9 @@ def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> 
 
 def _likeness(problem: Problem) -> float:
     """Tasks that open alike are different games if they hide different things."""
-    asked = [message["content"] for message in problem.opening.messages]
-    hidden = [problem.task.output] if isinstance(problem.task.output, list) else []
-    return input_hash(Task("", " ".join(asked) + as_text(hidden)), "overlap")
+    task, asked = problem.task, [message["content"] for message in problem.opening.messages]
+    hidden = task.metadata if task.output is None else task.output
+    return input_hash(Task("", " ".join([*asked, as_text(hidden)])), "overlap")
 
 
 def _longest(config: Config, train: Split, dev: Split, context: int, turns: int) -> int:

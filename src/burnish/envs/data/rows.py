@@ -5,7 +5,7 @@ from typing import Any
 
 from burnish.envs.data.names import CONVERSATIONS, OUTPUTS, PAIRS, SYSTEMS, fold, trim
 from burnish.envs.data.values import parse_cell
-from burnish.errors import InputError, shorten, suggest
+from burnish.errors import EmptyPrompt, InputError, shorten, suggest
 from burnish.messages import as_messages, is_message, tidy_messages, tidy_schemas, with_system
 from burnish.types import Message, Task, as_text
 
@@ -27,7 +27,7 @@ def to_task(
         output = row.take(paired_output, *OUTPUTS)
     prompt, output = _with_gold(prompt, _transcript(output) or output)
     if not _asks_something(prompt):
-        raise InputError("The row's input is empty.", mend="Fill it in, or delete the row.")
+        raise EmptyPrompt("The row's input is empty.", mend="Fill it in, or delete the row.")
     if _is_filled(system := row.take(*SYSTEMS)):
         prompt = with_system(as_messages(prompt), as_text(system))
     task_id = row.take("id")

@@ -48,14 +48,17 @@ class Hooks:
         if not self.multi_turn:
             reply = await policy(messages)
             return self._score("score_responses", example, ScoredText.of(reply.text, reply))
-        episode = await self._converse(example, messages, policy)
-        return self._score("score_episodes", example, episode)
+        episode, closing = await self._converse(example, messages, policy)
+        return replace(self._score("score_episodes", example, episode), _closing=closing)
 
-    async def _converse(self, example: Any, messages: list[Any], policy: Policy) -> Any:
+    async def _converse(
+        self, example: Any, messages: list[Any], policy: Policy
+    ) -> tuple[Any, list[Message]]:
+        """The episode, and the messages of its last step, which the model never sees."""
         from freesolo.environments import EnvironmentEpisode, EnvironmentTurn
 
         opening, answer = len(messages), ""
-        steps = []
+        steps, closing = [], []
         for _ in range(int(self.call("max_episode_turns", example))):
             reply = await policy(messages)
             said = reply.message["content"]
@@ -68,9 +71,10 @@ class Hooks:
             answer = ScoredText.of(reply.text if final is None else str(final), reply)
             steps += [step.metadata] if step.metadata else []
             messages = [*messages, *deepcopy(list(step.messages))]
+            closing = tidy_messages(step.messages) if step.messages else []
             if step.done or not step.messages:
                 break
-        return EnvironmentEpisode(
+        episode = EnvironmentEpisode(
             messages=tuple(messages),
             response_text=answer,
             turns=tuple(
@@ -79,6 +83,7 @@ class Hooks:
             ),
             metadata={"steps": steps} if steps else {},
         )
+        return episode, closing
 
     def _score(self, hook: str, example: Any, played: Any) -> Reward:
         """The plural hooks delegate to the singular ones, so either may be overridden."""

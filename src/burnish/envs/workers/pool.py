@@ -1,6 +1,7 @@
 """Spreads episodes over workers, and adds workers where episodes would queue behind each other."""
 
 import asyncio
+import itertools
 import os
 from collections import deque
 from contextlib import suppress
@@ -13,6 +14,7 @@ from burnish.envs.loaded import Contents
 from burnish.envs.loader import Spec
 from burnish.envs.respondent import Respondent
 from burnish.envs.workers.process import Worker, WorkerLost
+from burnish.envs.workers.wire import Orders
 from burnish.errors import InputError, RunError
 from burnish.types import Task
 
@@ -23,7 +25,7 @@ _REMEMBERED_EPISODES = 64
 
 
 class WorkerPool:
-    def __init__(self, spec: Spec, deadline: float, size: int | None) -> None:
+    def __init__(self, spec: Spec, deadline: float, size: int | None, seed: int = 0) -> None:
         """Without a `size`, it starts with one worker and grows as it sees the need."""
         if os.name != "posix":
             raise InputError(
@@ -33,6 +35,7 @@ class WorkerPool:
         self._workers: list[Worker] = []
         self._costs: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_EPISODES)
         self._least, self._affordable = size or 1, size or MAX_WORKERS
+        self._seeds = itertools.count(seed << 32)
         self._has_loaded = False
         self._last_lost: Worker | None = None
 
@@ -94,6 +97,7 @@ class WorkerPool:
 
     def _add(self, wants_contents: bool = False) -> Worker:
         self._workers = [worker for worker in self._workers if not worker.life.done()]
-        worker = Worker(self._spec, self._deadline, wants_contents, self._costs.append)
+        orders = Orders(self._spec, self._deadline, next(self._seeds), wants_contents)
+        worker = Worker(orders, self._costs.append)
         self._workers.append(worker)
         return worker

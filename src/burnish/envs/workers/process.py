@@ -19,9 +19,8 @@ from dataclasses import dataclass, field
 
 from burnish.envs.episode import Ending, Fault, Question
 from burnish.envs.loaded import Contents
-from burnish.envs.loader import Spec
 from burnish.envs.respondent import Respondent
-from burnish.envs.workers.wire import MARKER_BYTES, NOBODY, Marker, receive, send
+from burnish.envs.workers.wire import MARKER_BYTES, NOBODY, Marker, Orders, receive, send
 from burnish.errors import InputError, user_frames
 from burnish.types import Task
 
@@ -50,20 +49,14 @@ class _Episode:
 
 
 class Worker:
-    def __init__(
-        self,
-        spec: Spec,
-        deadline: float,
-        wants_contents: bool,
-        on_cost: Callable[[tuple[float, float]], None],
-    ) -> None:
+    def __init__(self, orders: Orders, on_cost: Callable[[tuple[float, float]], None]) -> None:
         """`on_cost` hears for how long each episode blocked the worker, and computed."""
-        self._spec, self._deadline, self._on_cost = spec, deadline, on_cost
+        self._orders, self._on_cost = orders, on_cost
         self._numbers = itertools.count()
         self._loaded: asyncio.Future[Contents | None] = asyncio.get_running_loop().create_future()
         self.episodes: dict[int, _Episode] = {}
         self.usable, self.has_loaded = True, False
-        self.life = asyncio.create_task(self._live(wants_contents))
+        self.life = asyncio.create_task(self._live())
 
     async def loaded(self) -> Contents | None:
         return await asyncio.shield(self._loaded)
@@ -84,10 +77,10 @@ class Worker:
             for answering in episode.answering:
                 answering.cancel()
 
-    async def _live(self, wants_contents: bool) -> None:
+    async def _live(self) -> None:
         try:
             with ExitStack() as resources:
-                connection = self._spawn(resources, wants_contents)
+                connection = self._spawn(resources)
                 reader, self._writer = await asyncio.open_connection(sock=connection)
                 listening = asyncio.create_task(self._listen(reader))
                 try:
@@ -103,7 +96,7 @@ class Worker:
             for waiter in waiters if self._loaded.done() else [self._loaded]:
                 _fail(waiter, error)
 
-    def _spawn(self, resources: ExitStack, wants_contents: bool) -> socket.socket:
+    def _spawn(self, resources: ExitStack) -> socket.socket:
         ours, theirs = map(resources.enter_context, socket.socketpair())
         shared = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._stacks = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -127,13 +120,13 @@ class Worker:
         assert self.process.stdin and self.process.stdout
         _relay_output(self.process.stdout.fileno(), resources)
         resources.callback(self._kill)
-        pickle.dump((self._spec, self._deadline, wants_contents), self.process.stdin)
+        pickle.dump(self._orders, self.process.stdin)
         self.process.stdin.flush()
         return ours
 
     @property
     def _loading_seconds(self) -> float:
-        return max(LOADING_DEADLINES * self._deadline, MIN_LOADING_SECONDS)
+        return max(LOADING_DEADLINES * self._orders.deadline, MIN_LOADING_SECONDS)
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         while message := await receive(reader):
@@ -191,7 +184,7 @@ class Worker:
             outcome = hung if fault.kind == "hang" else self._how_it_ended()
             raise InputError(
                 f"Loading the environment {outcome}.",
-                where=self._spec.target,
+                where=self._orders.spec.target,
                 mend="Correct the code. If it is only slow, raise environment.timeout_seconds.",
                 detail=self._dumped_stack(),
             )
@@ -202,7 +195,7 @@ class Worker:
                 _fail(episode.ending, WorkerLost(fault, innocent=culprit in self.episodes))
 
     def _hang(self, stack: str) -> Fault:
-        limit = f"environment.timeout_seconds = {self._deadline:g}"
+        limit = f"environment.timeout_seconds = {self._orders.deadline:g}"
         return Fault("hang", f"The episode was ended at its deadline ({limit}).\n{stack}")
 
     def _crash(self) -> Fault:

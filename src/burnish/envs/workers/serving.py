@@ -19,11 +19,11 @@ from typing import Any
 
 from burnish.envs.episode import Ending, Fault, Question, run_episode
 from burnish.envs.loaded import Contents
-from burnish.envs.loader import Spec, load_environment
+from burnish.envs.loader import load_environment
 from burnish.envs.user_code import blaming
 from burnish.envs.workers.clock import Account, Clock, current_account
 from burnish.envs.workers.sealing import seal, unseal
-from burnish.envs.workers.wire import Marker, receive, send
+from burnish.envs.workers.wire import Marker, Orders, receive, send
 from burnish.errors import BurnishError, user_frames, user_traceback
 from burnish.types import Environment, Reply, Task
 
@@ -32,7 +32,7 @@ _THREADS = 256  # for asyncio.to_thread, whose default is a handful
 
 
 def main(channel: int, marker: int, stacks: int) -> None:
-    spec, deadline, wants_contents = pickle.load(sys.stdin.buffer)
+    orders: Orders = pickle.load(sys.stdin.buffer)
     for descriptor in (channel, marker, stacks):
         os.set_inheritable(descriptor, False)
     guardian = _start_guardian()  # noqa: F841 (held, so that Python does not warn of it)
@@ -40,12 +40,12 @@ def main(channel: int, marker: int, stacks: int) -> None:
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
     connection = socket.socket(fileno=channel)
     try:
-        environment, contents = _load(spec, wants_contents)
+        environment, contents = _load(orders)
     except BurnishError as error:
         asyncio.run(_report(connection, error))
     else:
         asyncio.run(
-            _Server(environment, Clock(Marker(marker), deadline)).serve(connection, contents)
+            _Server(environment, Clock(Marker(marker), orders.deadline)).serve(connection, contents)
         )
 
 
@@ -59,13 +59,13 @@ def _start_guardian() -> "subprocess.Popen[bytes]":
     return guardian
 
 
-def _load(spec: Spec, wants_contents: bool) -> tuple[Environment, Contents | None]:
-    sys.argv = [spec.target]
+def _load(orders: Orders) -> tuple[Environment, Contents | None]:
+    sys.argv = [orders.spec.target]
     random.seed(0)  # so that generated tasks are the same in every worker, and after a resume
-    with blaming(spec.target, "Loading the environment"):
-        loaded = load_environment(spec)
-        contents = loaded.contents() if wants_contents else None
-    random.seed()
+    with blaming(orders.spec.target, "Loading the environment"):
+        loaded = load_environment(orders.spec)
+        contents = loaded.contents() if orders.wants_contents else None
+    random.seed(f"{random.random()} {orders.seed}")  # but chance in episodes differs
     if contents:
         train, dev = (list(map(seal, tasks)) for tasks in (contents.train, contents.dev))
         contents = replace(contents, train=train, dev=dev)

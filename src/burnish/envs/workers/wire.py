@@ -5,12 +5,25 @@ import math
 import mmap
 import pickle
 import struct
+from dataclasses import dataclass
 from typing import Any
+
+from burnish.envs.loader import Spec
 
 _LENGTH = struct.Struct("!Q")
 _MARKER = struct.Struct("qd")
 MARKER_BYTES = _MARKER.size
 NOBODY = -1
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a worker is told when it starts."""
+
+    spec: Spec
+    deadline: float  # seconds for each episode
+    seed: int
+    wants_contents: bool
 
 
 def send(writer: asyncio.StreamWriter, *message: Any) -> None:
