@@ -132,7 +132,9 @@ def burnish_steps(prompt: int, reply: int, steps: int, folder: Path) -> None:
     }
     config = {"model": MODEL, "algorithm": "grpo", "environment": {"id": str(folder)}}
     with redirect_stdout(Clock()):
-        burnish.train(config | {"train": train, "eval": {"max_examples": 0}}, name="step")
+        burnish.train(
+            config | {"train": train, "eval": {"max_examples": 0}}, name="step", skip_check=True
+        )
 
 
 def trl_steps(prompt: int, reply: int, steps: int, folder: Path, setting: str) -> None:

@@ -109,7 +109,7 @@ def _doubt(card: Card, noise: Noise | None) -> tuple[str, str] | None:
 
 def _against_gold(cards: list[Card], noise: Noise | None) -> Iterator[Finding]:
     first = cards[0]
-    lead = fmean(card.gold - fmean(card.wrong) for card in cards)
+    lead = _lead(cards)
     if noise and noise.size and abs(lead) < 2 * noise.size:
         certain = abs(lead) < noise.size and not noise.in_questions
         yield _random(noise, "fail" if certain else "warn", f", and gold leads by {lead:.2g}")
@@ -128,6 +128,12 @@ def _against_gold(cards: list[Card], noise: Noise | None) -> Iterator[Finding]:
         yield from rewarded
     elif not (noise and noise.size):
         yield from _unrewarded_rows(cards)
+
+
+def _lead(cards: list[Card]) -> float:
+    """By how much gold beats a wrong answer: one of the right form, where there is one."""
+    rival = OTHER if any(OTHER in card.scores for card in cards) else JUNK
+    return fmean([card.gold - card.scores[rival] for card in cards if rival in card.scores] or [0])
 
 
 def _flat(cards: list[Card]) -> Finding:
