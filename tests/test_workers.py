@@ -185,6 +185,11 @@ def test_an_environment_that_loads_only_once_is_told_to_pin_one_worker(project):
         play(project, workers=2)
 
 
+def test_a_plain_reward_may_run_an_event_loop_of_its_own(project):
+    project.reward("(io := __import__('asyncio')).run(io.sleep(0, 0.5))")
+    assert {ending.score for ending in play(project)} == {0.5}
+
+
 def test_what_a_worker_prints_is_relayed_and_what_it_writes_is_flushed(project, capsys):
     write(project, "print('scored', task.id)\nlog.write('x')", "log = open('log', 'w')")
     play(project)

@@ -13,8 +13,9 @@ from burnish.envs.foreign.trl import TrlRewards
 from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
 from burnish.envs.params import DATA_PARAMS, check_text_params
 from burnish.envs.single_turn import Scorer, SingleTurn
-from burnish.envs.user_code import blaming, code_digest, import_environment
+from burnish.envs.user_code import blaming, code_digest, event_loop_hidden, import_environment
 from burnish.errors import InputError
+from burnish.types import Reply, Task
 
 # Reads the folder's data, given the names of the input and output columns.
 Reader = Callable[[Path, str | None, str | None], Dataset]
@@ -34,7 +35,12 @@ def from_code(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
             mend="Add `def reward(task, reply) -> float`, taking exactly those two arguments, "
             "or list functions written for TRL as `reward_funcs = […]`.",
         )
-    return _from_scorer(lambda task, reply: reward(task, reply.text), Dataset.read, path, params)
+
+    def score(task: Task, reply: Reply) -> Any:
+        with event_loop_hidden():
+            return reward(task, reply.text)
+
+    return _from_scorer(score, Dataset.read, path, params)
 
 
 def _from_factory(factory: Factory, params: Mapping[str, Any]) -> LoadedEnvironment:

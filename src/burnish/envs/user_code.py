@@ -68,7 +68,7 @@ def code_digest(path: Path, also: str = "") -> str:
 
 @contextmanager
 def event_loop_hidden() -> Iterator[None]:
-    """Lets plain code call asyncio.run, as it may under the trainer that it was written for.
+    """Lets a plain function call asyncio.run, although the worker's own loop is running.
 
     A thread would allow that too, but would break timeouts that rely on signals, as math-verify's
     do. Nothing may be awaited inside.
