@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from burnish import check_environment
 from burnish.envs.builtin import BUILT_IN, Guess, Parcels, lookup
 from burnish.envs.builtin.facts import CITIES
 from burnish.envs.builtin.guess import CANDIDATES, GUESSES
@@ -56,6 +57,11 @@ def test_splits_are_stable_and_share_no_prompt(name):
     for one, other in itertools.combinations(splits, 2):
         assert {task.input for task in one}.isdisjoint(task.input for task in other)
     assert not BUILT_IN[name]().tasks("other")
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_passes_the_checker(name):
+    assert check_environment(name).status == "pass"
 
 
 def test_the_lookup_tasks_are_those_that_were_measured():

@@ -11,14 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from burnish import Task, judge, train, weighted
 from burnish.envs.loader import load_environment, locate
 from burnish.envs.rewards import judge as judging
 from burnish.envs.rewards.endpoint import MAX_RESPONSE_BYTES
-from burnish.envs.rewards.judge import judge
-from burnish.envs.rewards.weighted import weighted
 from burnish.errors import InputError, Unscored
 from burnish.messages import make_reply
-from burnish.types import Task
 
 KEY = "sk-test/0123456789abcdef"
 TASK = Task("1", "Greet me.", "Good morning.")
@@ -351,7 +349,7 @@ load_environment = Chat
 def test_it_scores_an_environment_and_sees_no_reasoning(server, project, code, shown):
     project.write(
         "data/environment.py",
-        "from burnish import Task\nfrom burnish.envs.rewards.judge import judge\n"
+        "from burnish import Task, judge\n"
         f"grade = judge('Be polite.', model='big', base_url={server.url!r})\n{code}\n",
     )
     loaded = load_environment(locate("data", {}, project.folder))
@@ -361,3 +359,22 @@ def test_it_scores_an_environment_and_sees_no_reasoning(server, project, code, s
 
     assert asyncio.run(loaded.environment.run(loaded.contents().train[0], policy)) == 0.7
     assert shown in server.prompt and "Hmm" not in server.prompt
+
+
+def test_a_run_logs_each_part_and_counts_what_the_judge_left_unscored(server, project):
+    def by_length(handler, request):
+        length = len(request["messages"][-1]["content"])
+        return fails(400) if length % 5 == 0 else says(f"{label_in(request)}: {length % 5}")
+
+    server.script = [by_length]
+    project.write(
+        "data/environment.py",
+        "from burnish import judge, weighted\n"
+        f"grade = judge('Be polite.', model='big', base_url={server.url!r})\n"
+        "reward = weighted(polite=(2, grade), replied=(1, lambda task, reply: 1))\n",
+    )
+    project.configure("grpo", "max_steps = 1", rest="[eval]\nmax_examples = 0")
+    train(project.config, skip_check=True)
+    (line,) = project.lines()
+    assert line["unscored"] > 0 and line["metrics"]["polite"] >= 0.1
+    assert line["reward"] == pytest.approx(2 * line["metrics"]["polite"] + 1)

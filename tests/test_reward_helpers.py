@@ -5,11 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from burnish import Reward, Task, math_answer, weighted
 from burnish.envs.rewards import maths
-from burnish.envs.rewards.maths import math_answer
-from burnish.envs.rewards.weighted import weighted
 from burnish.errors import InputError, Unscored
-from burnish.types import Reward, Task
 
 TASK = Task("1", "What is 6 times 7?", "42")
 

@@ -22,7 +22,7 @@ _CITIES = {
     "dev": "Lisbon Oslo Prague Warsaw Denver Miami Lima Delhi Seoul Nairobi Perth Zurich",
     "test": "Milan Helsinki Budapest Dallas Quito Mumbai Osaka Lagos Geneva Havana Kyiv",
 }
-_ORDERS = {"train": range(100, 600), "dev": range(600, 800), "test": range(800, 1000)}
+_ORDERS = {"train": range(100, 600), "dev": range(600, 660), "test": range(660, 720)}
 
 _read_city = choice_reader(" ".join(_CITIES.values()).split())
 
