@@ -35,10 +35,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server.requests.append(body)
+        with server.lock:
+            server.requests.append(body)
+            step = server.script[min(len(server.requests), len(server.script)) - 1]
         server.path, server.authorization = self.path, self.headers["Authorization"]
         server.times.append(time.time())
-        step = server.script[min(len(server.requests), len(server.script)) - 1]
         if (response := step(self, body) if callable(step) else step) is None:
             return
         status, text, headers = response
@@ -61,7 +62,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script, self.requests, self.times = [says("Score: 7")], [], []
-        self.closing = threading.Event()
+        self.lock, self.closing = threading.Lock(), threading.Event()
 
     def judge(self, *script, **settings):
         self.script = script or self.script
@@ -363,10 +364,9 @@ def test_it_scores_an_environment_and_sees_no_reasoning(server, project, code, s
 
 def test_a_run_logs_each_part_and_counts_what_the_judge_left_unscored(server, project):
     def by_length(handler, request):
-        length = len(request["messages"][-1]["content"])
-        return fails(400) if length % 5 == 0 else says(f"{label_in(request)}: {length % 5}")
+        return says(f"{label_in(request)}: {1 + len(request['messages'][-1]['content']) % 9}")
 
-    server.script = [by_length]
+    server.script = [fails(400), fails(400), by_length]
     project.write(
         "data/environment.py",
         "from burnish import judge, weighted\n"
@@ -376,5 +376,5 @@ def test_a_run_logs_each_part_and_counts_what_the_judge_left_unscored(server, pr
     project.configure("grpo", "max_steps = 1", rest="[eval]\nmax_examples = 0")
     train(project.config, skip_check=True)
     (line,) = project.lines()
-    assert line["unscored"] > 0 and line["metrics"]["polite"] >= 0.1
+    assert line["unscored"] == 2 and line["metrics"]["polite"] >= 0.1
     assert line["reward"] == pytest.approx(2 * line["metrics"]["polite"] + 1)
