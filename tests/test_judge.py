@@ -6,6 +6,7 @@ import re
 import socket
 import threading
 import time
+import traceback
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -247,7 +248,7 @@ def test_a_server_that_is_not_listening(server):
 def test_the_key_is_in_no_message(server, response):
     with pytest.raises(Unscored) as caught:
         server.score(response, api_key_env="JUDGE_KEY", base_url=f"{server.url}?key={KEY}")
-    assert KEY[:7] not in str(caught.value) and caught.value.__context__ is None
+    assert KEY[:7] not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize(
