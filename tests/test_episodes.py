@@ -131,6 +131,8 @@ def test_per_turn_credit_teaches_each_turn_its_own_thing_under_a_flat_total(proj
     assert max(line["logprob_mismatch"] for line in project.lines()) < 1e-4
     record = project.lines("rollouts/step-1.jsonl")[0]
     assert [message["role"] for message in record["messages"]] == ["user", "assistant"] * 2
+    one, two = record["turns"]
+    assert (one["kept"], two["kept"]) == (0, len(one["prompt"] + one["tokens"]))
 
 
 @pytest.mark.parametrize("key", ["max_turns", "max_episode_tokens"])
@@ -274,6 +276,84 @@ def test_sft_on_a_prefill_row_trains_only_what_follows(project):
     assert re.search(r"assistant\nIt is four<\|end\|>$", whole)
 
 
+def test_a_replys_text_and_its_call_stored_apart_are_trained_as_one(project):
+    chat = [
+        *USER,
+        {"role": "assistant", "content": "Hm."},
+        CALL,
+        {"role": "tool", "content": "4"},
+        FOUR,
+    ]
+    project.rows("train", [{"messages": chat}])
+    assert trained_spans(project)[0] == [f"Hm.\n{WRITTEN_CALL}", "4<|end|>"]
+
+
+def test_a_gold_transcript_that_repeats_its_input_is_trained_once(project):
+    asked = [*USER, {"role": "assistant", "content": "one"}, *USER]
+    project.rows("train", [{"input": asked, "output": [*asked, FOUR]}])
+    assert trained_spans(project)[0] == ["one<|end|>", "4<|end|>"]
+
+
+def test_a_gold_call_that_is_written_out_is_replayed_as_a_call(project):
+    project.write("data/environment.py", SQUARES)
+    gold = [{"role": "assistant", "content": WRITTEN_CALL.removesuffix("<|end|>")}, FOUR]
+    project.rows("train", [{"input": "2?", "output": gold}])
+    project.rows("dev", [{"input": "Two?", "output": gold}])
+    assert trained_spans(project)[0] == [WRITTEN_CALL, "4<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "whole"),
+    [
+        ("<think>\n", "<think>\nwhy</think>yes"),
+        ("<think>wh", "<think>why</think>yes"),
+        ("ye", "yes"),
+    ],
+)
+def test_gold_with_reasoning_goes_on_from_any_prefill(prefill, whole):
+    template, gold = ChatTemplate(make_tokenizer()), "<think>why</think>yes"
+    begun = [*USER, {"role": "assistant", "content": prefill}]
+    turn = template.gold_turn(begun, {"role": "assistant", "content": gold})
+    assert template.decode(turn.ids).endswith(f"assistant\n{whole}<|end|>")
+
+
+@pytest.mark.parametrize(
+    ("thinking", "gold", "written"),
+    [(False, "<think>a</think>b", "b"), (True, "b", "</think>\n\nb")],
+)
+def test_later_gold_turns_see_earlier_ones_as_they_were_trained(project, thinking, gold, written):
+    transcript = [{"role": "assistant", "content": gold}] * 2
+    project.write("data/environment.py", TWO_TURNS.replace('{n}")', f'{{n}}", {transcript})'))
+    options = {"overrides": {"thinking": thinking}, "dry_run": True, "quiet": True}
+    (sequence,) = burnish.train(project.config, **options).example
+    assert [span.text for span in sequence if span.trained] == [f"{written}<|end|>"] * 2
+
+
+def test_a_prefill_that_forces_a_call_is_one_turn_with_it():
+    tokenizer = published("qwen2_5")
+
+    def f(): ...
+
+    class Forces:
+        async def run(self, task, policy):
+            begun = [*USER, {"role": "assistant", "content": "<tool_call>\n"}]
+            return len((await burnish.use_tools(policy, begun, [f])).calls)
+
+    sampler = Saying(tokenizer, '{"name": "f"}</tool_call>', "ok")
+    rollout = rollout_of(Forces(), Player(sampler, ChatTemplate(tokenizer), 9999, Sampling()))
+    first, second = rollout.turns
+    assert (rollout.reward.score, second.prompt[: len(first.ids)]) == (1, first.ids)
+
+
+def test_questions_asked_at_once_share_the_episodes_tokens(player):
+    class Votes:
+        async def run(self, task, policy):
+            return len(await asyncio.gather(*(policy(USER) for _ in range(8))))
+
+    rollout = rollout_of(Votes(), player(max_episode_tokens=12))
+    assert [len(turn.sample.tokens) for turn in rollout.turns] == [5, 5, 2]
+
+
 def test_a_task_that_fails_before_its_first_question_costs_only_its_own_episodes(project):
     failing = TWO_TURNS.replace("        first =", "        assert task.id != '3'\n        first =")
     project.write("data/environment.py", failing.replace("Reward(1.0", "Reward(low"))
@@ -281,3 +361,4 @@ def test_a_task_that_fails_before_its_first_question_costs_only_its_own_episodes
     verdict = train(project)
     assert (verdict.n, project.lines()[0]["unscored"]) == (7, 2)
     assert "The first is task 3: AssertionError" in verdict.warnings[0]
+    assert "Task 3:\nTraceback" in (project.run / "log.txt").read_text()

@@ -8,16 +8,17 @@ from functools import partial
 from importlib.resources import files
 from typing import Literal
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import CHATML, make_tokenizer
 
 import burnish
+from burnish.call_formats import FORMATS
 from burnish.envs.host import LocalHost
 from burnish.envs.tools import schemas_of
 from burnish.messages import tidy_messages
-from burnish.templates.call_formats import FORMATS
 from burnish.templates.chat import ChatTemplate
 from burnish.training.rollouts import Player, play
 from burnish.types import Sample, Sampling, Task
@@ -225,6 +226,22 @@ def test_tools_may_be_async_and_get_checked_arguments_and_their_errors_go_to_the
     assert raised.startswith("Error: ZeroDivisionError")
     assert re.search(r"a: .*number.*b: Missing.*c: Unexpected", invalid)
     assert "Did you mean 'divide'" in unknown
+
+
+def test_results_are_json_and_a_tool_that_exits_does_not_end_the_episode():
+    @dataclass
+    class Point:
+        x: object
+
+    def locate():
+        return {(1, 2): Point(numpy.int64(3))}
+
+    def leave():
+        raise SystemExit(1)
+
+    transcript, _, _ = episode("smollm2", [locate, leave], tagged("locate") + tagged("leave"), "")
+    located, left = (message["content"] for message in transcript.messages[2:4])
+    assert (json.loads(located), left) == ({"1,2": {"x": 3}}, "Error: SystemExit: 1")
 
 
 def test_the_loop_ends_at_its_cap():

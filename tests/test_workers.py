@@ -99,7 +99,8 @@ def test_a_run_names_the_hung_task_and_its_step_goes_on(project):
     train(project, **settings)
     (line,) = project.lines()
     assert (line["episodes"], line["unscored"], line["skipped"]) == (24, 2, None)
-    assert "task 5 was not scored" in (project.run / "log.txt").read_text()
+    log = (project.run / "log.txt").read_text()
+    assert "task 5 was not scored" in log
 
     write(project)
     train(project, "calm", **settings)
@@ -116,6 +117,75 @@ def test_neither_the_policys_time_nor_a_neighbours_counts_towards_a_deadline(pro
     write(project, "time.sleep(0.2)\nawait asyncio.sleep(0.1)")
     endings = play(project, respondent=Slow, timeout_seconds=1.0, workers=1)
     assert [ending.score for ending in endings] == list(range(12))
+
+
+def test_a_queue_for_a_shared_resource_does_not_count_but_a_deadlock_does(project):
+    top = "slot = asyncio.Lock()\nasync def hold():\n    async with slot: await asyncio.sleep(0.2)"
+    write(project, "await asyncio.gather(hold())", top)
+    assert [ending.score for ending in play(project, timeout_seconds=1.0)] == list(range(12))
+    write(project, "await slot.acquire()", top)
+    assert sum(isinstance(one, Fault) for one in play(project, timeout_seconds=0.5)) == 11
+
+
+def test_a_thread_with_a_loop_of_its_own_may_call_the_policy(project):
+    write(project, "await asyncio.to_thread(lambda: asyncio.run(policy([reply.message])))")
+    assert [ending.score for ending in play(project)] == list(range(12))
+
+
+def test_a_question_that_the_episode_gave_up_on_is_withdrawn(project):
+    answered = []
+
+    class SlowSecondTime(Script):
+        async def _reply(self, question, turn):
+            await asyncio.sleep(turn)
+            answered.append(turn)
+            return await super()._reply(question, turn)
+
+    body = (
+        "await asyncio.wait([asking := asyncio.create_task(policy([reply.message]))], timeout=0.01)"
+    )
+    write(project, f"{body}\nasking.cancel()\nawait asyncio.sleep(1.5)")
+    play(project, respondent=SlowSecondTime)
+    assert answered == [0] * 12
+
+
+def test_cleanup_finishes_in_episodes_that_are_ended_early(project):
+    code = ENVIRONMENT.format(body="").replace("async def run", "async def play") + textwrap.dedent("""
+        async def run(self, task, policy):
+            Path(f"box {task.input}").touch()
+            try:
+                return await self.play(task, policy)
+            finally:
+                await asyncio.sleep(0.3)
+                Path(f"box {task.input}").replace(f"gone {task.input}")
+
+        Numbers.run = run
+    """)
+    project.write("data/environment.py", code)
+    project.configure("grpo")
+    burnish.train(project.config, dry_run=True, skip_check=True, quiet=True)
+    assert [len(list(project.folder.glob(f"{name} *"))) for name in ("box", "gone")] == [0, 24]
+
+
+def test_the_codes_own_classes_stay_in_the_worker_and_it_may_spawn_processes(project):
+    top = """
+    import enum, multiprocessing
+    Who = enum.StrEnum("Who", ["anna"])
+    def twice(n): return 2 * n
+    """
+    body = """
+    await policy([{"role": "user", "name": Who.anna, "content": Who.anna}])
+    if task.id == "0":
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(twice, [21])
+    """
+    write(project, body, top)
+    assert [ending.score for ending in play(project)] == [42, *range(1, 12)]
+
+
+def test_a_traceback_keeps_its_cause(project):
+    write(project, "try: 1 / 0\nexcept Exception as error: raise RuntimeError('judge') from error")
+    assert "ZeroDivisionError" in play(project)[0].text
 
 
 def test_time_adds_up_over_an_episodes_turns(project):

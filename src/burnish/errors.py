@@ -71,8 +71,10 @@ def shorten(value: object, limit: int = 80) -> str:
 def user_traceback(error: BaseException) -> str:
     """The traceback of an error in the user's code, without the frames that called that code."""
     report = traceback.TracebackException.from_exception(error)
-    report.stack = _theirs(report.stack)
-    return "".join(report.format(chain=False))[-4000:]
+    link: traceback.TracebackException | None = report
+    while link:
+        link.stack, link = _theirs(link.stack), link.__cause__ or link.__context__
+    return "".join(report.format())[-4000:]
 
 
 def user_frames(stack: Iterable[traceback.FrameSummary]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from burnish.errors import InputError, shorten, suggest
 from burnish.types import (
+    CLOSE_THINKING,
     FinishReason,
     Ids,
     Message,
@@ -70,15 +71,47 @@ def gold_messages(output: Any) -> list[Message]:
         messages = tidy_messages(listed)
         while messages and messages[-1]["role"] != "assistant":
             messages.pop()
-        return messages
+        return join_replies(messages) if is_recorded(messages) else messages
     if output is None or not as_text(output).strip():
         return []
     return [{"role": "assistant", "content": as_text(output)}]
 
 
+def is_recorded(gold: Sequence[Message]) -> bool:
+    """Whether a transcript holds the environment's side too."""
+    return any(message["role"] != "assistant" for message in gold)
+
+
 def is_bare(output: Any) -> bool:
     """Whether a gold output is only an answer, and not a transcript."""
     return gold_messages(output) == [{"role": "assistant", "content": as_text(output)}]
+
+
+def prefill_of(messages: Sequence[Message]) -> str | None:
+    """The start of the next reply, if the conversation ends with one."""
+    last = messages[-1]
+    return last["content"] if last["role"] == "assistant" and "tool_calls" not in last else None
+
+
+def continuation(prefill: str, whole: str) -> str:
+    """What follows a prefill in a gold reply, which may or may not repeat it."""
+    if whole.startswith(prefill):
+        return whole.removeprefix(prefill)
+    (begun_thinking, begun), (thinking, answer) = split_thinking(prefill), split_thinking(whole)
+    if begun_thinking is None or CLOSE_THINKING in prefill:
+        return answer.removeprefix(begun)
+    return f"{(thinking or '').removeprefix(begun_thinking)}{CLOSE_THINKING}{answer}"
+
+
+def join_replies(messages: Sequence[Message]) -> list[Message]:
+    """Some logs store a reply's text and its calls apart. Trained so, it would stop at the text."""
+    joined: list[Message] = []
+    for message in messages:
+        if message["role"] == "assistant" and joined and prefill_of(joined) is not None:
+            texts = filter(None, [joined.pop()["content"], message["content"]])
+            message = message | {"content": "\n".join(texts)}
+        joined.append(message)
+    return joined
 
 
 def tidy_schemas(tools: Any) -> list[Schema]:
@@ -180,7 +213,7 @@ def _tidy_call(call: Any) -> dict[str, Any]:
         raise _bad_call(call) from None
     if not isinstance(arguments, dict):
         raise _bad_call(call)
-    return _call(as_text(call.get("id") or ""), function["name"], arguments)
+    return _call(as_text(call.get("id") or ""), as_text(function["name"]), arguments)
 
 
 def _call(id_: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:

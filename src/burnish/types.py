@@ -126,6 +126,7 @@ class Rollout:
     error: str | None = None
     cap: str | None = None  # the limit that it ran into
     messages: Sequence[Message] = ()  # the conversation at its last turn
+    started_over: bool = False
 
     @property
     def text(self) -> str:
@@ -163,7 +164,9 @@ def join_turns(turns: Sequence[Turn]) -> str:
 
 def as_text(value: Any) -> str:
     """A gold answer as the model should write it."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, str):
+        return value if type(value) is str else "".join(value)  # a subclass cannot leave a worker
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def is_structured(text: str) -> bool:

@@ -87,7 +87,7 @@ def chat(
     if max_tokens is None:
         limit = manifest["config"]["train"]["max_completion_tokens"] if manifest else 0
         max_tokens = max(limit, TrainConfig().max_completion_tokens)
-    thinking = manifest["config"]["thinking"] if manifest else None
+    thinking = manifest["config"].get("thinking") if manifest else None
     player = run_blocking(_load(trained, temperature, max_tokens, thinking))
     return Chat(player, manifest.get("system") if system is None else system)
 

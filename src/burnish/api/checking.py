@@ -1,5 +1,6 @@
 """`burnish.check_environment`, and the short check with which a run starts."""
 
+import math
 import os
 import sys
 from collections.abc import Mapping
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from burnish.api.blocking import interruptible, run_blocking
-from burnish.checker.check import FULL, SHORT, Check, Depth
+from burnish.checker.check import Check
 from burnish.checker.findings import CheckReport, Finding
 from burnish.checker.lengths import find_too_long
 from burnish.checker.loading import find_unread_params, finding_for
+from burnish.checker.playing import FULL, SHORT, Depth
 from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
 from burnish.display.findings import describe, show_report
@@ -57,23 +59,37 @@ def check_environment(
         assert not isinstance(environment, Mapping)
         named = {"id": os.fspath(environment)}
         environment = {"model": "none", "algorithm": "grpo", "environment": named}
-    given = {"max_check_calls": max_calls, "timeout_seconds": timeout_seconds}
-    overrides = {f"environment.{key}": value for key, value in given.items() if value is not None}
-    source = ConfigSource.read(environment, overrides)
+    source = ConfigSource.read(environment, {})
     with source.locating_errors():
-        config = _adjusted(source.load(), algorithm, params or {})
+        config = _adjusted(source.load(), algorithm, params or {}, max_calls, timeout_seconds)
         report = run_blocking(_check(config, source.folder, is_config))
     if not quiet:
         show_report(report, sys.stdout)
     return report
 
 
-def _adjusted(config: Config, algorithm: str | None, params: Mapping[str, Any]) -> Config:
+def _adjusted(
+    config: Config,
+    algorithm: str | None,
+    params: Mapping[str, Any],
+    max_calls: int | None,
+    timeout: float | None,
+) -> Config:
     if algorithm not in (None, "sft", "grpo", "opd"):
         raise InputError(f"There is no algorithm {algorithm!r}.", mend="Use sft, grpo or opd.")
-    settings = config.environment.updated(params=config.environment.params | dict(params))
-    if "timeout_seconds" not in settings.model_fields_set:
-        settings = settings.updated(timeout_seconds=DEFAULT_TIMEOUT_SECONDS)
+    if max_calls is not None and max_calls < 0:
+        raise InputError(f"The most calls cannot be {max_calls}.", mend="Use 0 or more.")
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise InputError(f"The timeout cannot be {timeout}.", mend="Use seconds, above 0.")
+    own = config.environment
+    if timeout is None:
+        is_set = "timeout_seconds" in own.model_fields_set
+        timeout = own.timeout_seconds if is_set else DEFAULT_TIMEOUT_SECONDS
+    settings = own.updated(
+        params=own.params | dict(params),
+        timeout_seconds=timeout,
+        max_check_calls=own.max_check_calls if max_calls is None else max_calls,
+    )
     return config.updated(algorithm=algorithm or config.algorithm, environment=settings)
 
 

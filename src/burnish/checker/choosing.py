@@ -1,10 +1,11 @@
 """Picks the tasks that are worth playing."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
-from burnish.types import Task
+from burnish.types import Task, as_text
 
 T = TypeVar("T")
 
@@ -31,6 +32,15 @@ def odd_ones(tasks: Sequence[Task], count: int) -> list[Task]:
         examples.setdefault(shape, task)
         seen[shape] += 1
     return [examples[shape] for shape in sorted(seen, key=seen.__getitem__)[:count]]
+
+
+def one_of_each_answer(tasks: Sequence[Task], count: int) -> list[Task]:
+    """Where a few labels recur, each in turn: a rare one must not go untried. Otherwise none."""
+    by_answer = defaultdict(list)
+    for task in tasks:
+        by_answer[as_text(task.output)].append(task)
+    rounds = zip_longest(*by_answer.values()) if len(by_answer) <= count else ()
+    return [task for one in islice(rounds, count) for task in one if task][:count]
 
 
 def distinct(tasks: Iterable[Task]) -> list[Task]:

@@ -37,9 +37,9 @@ def find_faults(trials: Sequence[Trial], trains_on_reward: bool) -> Iterator[Fin
     golds = sum(trial.kind == GOLD for trial in trials)
     for check, faulty in by_check.items():
         on_gold = [trial for trial in faulty if trial.kind == GOLD]
-        common = 2 * len(on_gold) >= max(golds, 1) or 3 * (len(faulty) - len(on_gold)) >= max(
-            len(trials) - golds, 1
-        )
+        common_on_gold = 2 * len(on_gold) >= max(golds, 1)
+        common_on_wrong = 3 * (len(faulty) - len(on_gold)) >= max(len(trials) - golds, 1)
+        common = common_on_gold or common_on_wrong
         # Without the reward, sft still needs the environment to get through the gold.
         blocks_sft = any(trial.script.asked < len(trial.probe.replies) for trial in on_gold)
         severity: Severity = "fail" if (common if trains_on_reward else blocks_sft) else "warn"

@@ -59,8 +59,9 @@ async def find_too_long(
     limit = train.max_completion_tokens
     needs = [(p, max(len(t.sample.tokens) for t in p.answers)) for p in split.problems if p.answers]
     if cut := [(problem, tokens) for problem, tokens in needs if tokens > limit]:
-        # With only its end token past the limit, a reply is still whole.
-        hopeless = not sft and all(tokens > limit + 1 for _, tokens in needs)
+        # A reply is whole without its end token, and need not show the working of a long gold.
+        too_long = (n > limit + 1 and "\n" not in (problem.answer or "") for problem, n in needs)
+        hopeless = not sft and all(too_long)
         yield Finding(
             check="token-limit",
             severity="fail" if hopeless else "warn",

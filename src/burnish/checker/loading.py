@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from burnish.checker.findings import Finding
 from burnish.envs.loaded import Contents
-from burnish.envs.params import UnknownParam
+from burnish.envs.params import UnknownParam, UnreadParam
 from burnish.errors import EmptyPrompt, InputError
 from burnish.messages import MalformedMessage
 
@@ -29,7 +29,7 @@ def finding_for(error: InputError) -> Finding:
 def find_unread_params(contents: Contents) -> Iterator[Finding]:
     """The loader's other warnings are passed on as they are."""
     for warning in contents.warnings:
-        if warning.startswith("The param"):
+        if isinstance(warning, UnreadParam):
             mend = "Correct its name, or remove it."
             yield Finding(check="unknown-param", severity="warn", message=warning, mend=mend)
         else:

@@ -16,10 +16,12 @@ from burnish.types import Task, as_text
 
 _AT_ONCE, _SECONDS = 32, 2.0
 _LONGEST_ANSWER = 2000
+_PLAIN_CUES = r"answer|solution|expected|gold|ground.truth|correct|hint"
+_FIELD_CUES = r"label|secret|target|output"  # which may also name what is to be extracted
 _CUE = re.compile(
-    r"\b(?:answer|solution|label|expected|gold|ground.truth|correct|hint|secret|target|output)"
+    rf"(?:\b(?:{_PLAIN_CUES}|(?P<field>{_FIELD_CUES}))"
     r"(?:[ _](?:answer|output|label|number|word|option|value|text))?"
-    r"(?:['\"*]*\s*[:=]|\s+is\b:?|>)[\s'\"*(\[]*\Z"
+    r"(?:['\"*]*\s*[:=]|\s+is\b:?|>)|####|\\boxed\{)[\s'\"*(\[]*\Z"
 )
 _TRAILING = re.compile(r"[?=(\[\n][\s(\[]*\Z")
 
@@ -118,6 +120,7 @@ def _cued(text: str, answer: str) -> list[str]:
         for start, end in _spans(text, answer.casefold())
         if (cue := _CUE.search(text, max(start - 40, 0), start))
         and not re.match(r"['\"]?\s*(?:or\b|/|\|)", text[end : end + 6])  # "Answer: yes or no"
+        and not (cue["field"] and text.count(cue["field"]) > 1)  # the question asks for it
     ]
 
 

@@ -11,7 +11,8 @@ from burnish.checker.scripts import GOLD, JUNK
 from burnish.checker.trials import Bench, Trial
 from burnish.envs.host import Host
 
-RECHECKED, REPEATS = 6, 12
+RECHECKED, REPEATS, ENOUGH_REPEATS = 6, 12, 6
+MOST_CALLS_TO_REPLAY = 3 * RECHECKED + REPEATS
 
 NewHost = Callable[[int], AbstractAsyncContextManager[Host]]  # given a seed
 
@@ -51,7 +52,7 @@ async def replay(
         again = await bench.play_in_turn(probes, host)
         repeats = await bench.play_in_turn([by_itself.probe] * REPEATS, host)
     repeatable = list(map(_seen, alone)) == list(map(_seen, again))
-    if not (repeatable and len(repeats) == REPEATS and _drifts(repeats)):
+    if not (repeatable and len(repeats) >= ENOUGH_REPEATS and _drifts(repeats)):
         return Noise([among_others, by_itself, *repeats])
     reshaped = _shape(among_others) != _shape(by_itself)
     severity: Severity = "fail" if reshaped or among_others.score != by_itself.score else "warn"
@@ -71,7 +72,7 @@ async def _unsteady(bench: Bench, trials: Sequence[Trial]) -> list[Trial]:
     golds = [trial for trial in trials if trial.kind == GOLD and trial.score is not None]
     if len({trial.score for trial in golds}) < 2:
         return []
-    again = await bench.play(trial.probe for trial in golds)
+    again = await bench.play(trial.probe for trial in golds[: bench.max_calls and RECHECKED])
     pairs = ((a, b) for a in golds for b in again if a.probe is b.probe and a.score != b.score)
     return [trial for pair in pairs for trial in pair]
 
@@ -81,7 +82,7 @@ def _worth_rechecking(trials: Sequence[Trial]) -> list[Trial]:
     chosen: dict[int, Trial] = {}
     for trial in trials:
         wanted = (GOLD, JUNK)[len(chosen) % 2] if any(t.kind == GOLD for t in trials) else JUNK
-        if trial.kind == wanted and not (trial.fault and trial.fault.kind == "hang"):
+        if trial.kind == wanted and not trial.hung:
             chosen.setdefault(id(trial.task), trial)
     return list(chosen.values())
 

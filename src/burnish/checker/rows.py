@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from burnish.checker.findings import Finding
-from burnish.checker.scripts import GOLD, OTHER, Form, answer_of, gold_replies
-from burnish.checker.trials import Bench, Probe, last_asked
+from burnish.checker.forms import Form
+from burnish.checker.scripts import GOLD, OTHER, answer_of, gold_script
+from burnish.checker.trials import Bench, Probe, Trial, last_asked
 from burnish.envs.scripted import questions_for
 from burnish.errors import InputError
 from burnish.messages import gold_messages, is_message, tidy_messages
@@ -54,7 +55,7 @@ async def find_conflicts(
     for first, rival in pairs[:_CONFIRMED]:
         if not await _open_alike(bench, first, rival):
             continue
-        own, swapped = gold_replies(rival, form), gold_replies(first, form)
+        own, swapped = gold_script(rival, form), gold_script(first, form)
         trials = await bench.play([Probe(rival, GOLD, own), Probe(rival, OTHER, swapped)])
         # Over several turns or through tools, the model can find out which task it has.
         if len(trials) < 2 or not all(trial.is_one_turn for trial in trials):
@@ -69,6 +70,18 @@ async def find_conflicts(
                 {"its own answer": trials[0].score, "its twin's answer": trials[1].score},
             )
             return
+
+
+def find_one_prompt(trials: Sequence[Trial]) -> Iterator[Finding]:
+    """Rows that differ, in an environment that does not pass the difference on."""
+    golds = [trial for trial in trials if trial.kind == GOLD]
+    if not golds or not all(trial.is_one_turn for trial in trials):
+        return
+    prompts = {folded(trial.script.questions[0].messages) for trial in golds}
+    if len(prompts) == 1 and len({folded(answer_of(trial.task)) for trial in golds}) > 2:
+        message = f"All {len(golds)} tasks tried get the same prompt, but their answers differ."
+        mend = "Put the task's input into the prompt."
+        yield golds[0].finding("conflicting-duplicates", "fail", message, mend)
 
 
 async def find_overlap(

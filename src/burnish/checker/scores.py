@@ -1,12 +1,18 @@
 """Whether a reward would teach the task: does it pay more for gold than for wrong answers?"""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Iterator
+from statistics import fmean, median
 
-from burnish.checker.findings import Finding, Severity, by_share, not_judged
+from burnish.checker.cards import (
+    REASONING,
+    Card,
+    cards_of,
+    equal,
+    state_doubts,
+    without_abstentions,
+)
+from burnish.checker.findings import Finding, Severity
+from burnish.checker.playing import Played
 from burnish.checker.repeats import Noise
 from burnish.checker.scripts import (
     ECHO,
@@ -18,11 +24,9 @@ from burnish.checker.scripts import (
     OTHER,
     UNREADABLE_CALL,
     WRONG_CALL,
-    has_reasoning,
 )
-from burnish.checker.trials import Trial
 from burnish.messages import is_bare
-from burnish.types import Reward
+from burnish.types import Reward, is_structured
 
 MOST = 0.75  # of tasks: a wrong answer may be right in a few by chance
 NEARLY = 0.9  # of the way from a task's lowest score to gold's
@@ -36,98 +40,69 @@ _MENDS = {
 _COMPARE = "Compare the reply's answer with this task's gold, and not only its form."
 
 
-@dataclass(frozen=True)
-class Card:
-    """One task's scored trials, by the kind of reply."""
-
-    trials: dict[str, Trial]
-    scores: dict[str, float]
-
-    @property
-    def gold(self) -> float:
-        return self.scores[GOLD]
-
-    @property
-    def wrong(self) -> list[float]:
-        return [score for kind, score in self.scores.items() if kind != GOLD]
-
-    @property
-    def is_flat(self) -> bool:
-        return _equal(min(self.scores.values()), max(self.scores.values()))
-
-    def finding(
-        self, kind: str, check: str, severity: Severity, message: str, mend: str
-    ) -> Finding:
-        return self.trials[kind].finding(check, severity, message, mend, self.scores)
-
-
-def judge_scores(
-    trials: Sequence[Trial], noise: Noise | None, per_turn: bool | None
-) -> Iterator[Finding]:
-    cards = _cards(trials, lambda reward: reward.score)
-    if per_turn or (per_turn is None and all(card.is_flat for card in cards)):
-        cards = _cards(trials, lambda reward: fmean(reward.per_turn or [reward.score]))
-    doubts = defaultdict(list)
-    for card in cards:
-        doubts[_doubt(card, noise)].append(card)
-    judged = [card for card in doubts.pop(None, []) if card.wrong]
-    for (reason, mend), doubted in ((key, value) for key, value in doubts.items() if key):
-        count = f"{len(doubted)} of {len(cards)} tasks"
-        yield not_judged(f"The reward was not compared with gold on {count}: {reason}.", mend)
-    if judged:
-        yield from _against_gold(judged, noise)
-    elif cards:
+def judge_scores(played: Played, noise: Noise | None, per_turn: bool | None) -> Iterator[Finding]:
+    if guess := played.lucky_guess:
+        message = (
+            "The reward was not compared with gold, which gains nothing although a guess does."
+        )
+        yield guess.finding(
+            "not-judged", "info", message, "Write outputs as the model should reply."
+        )
+        return
+    cards = cards_of(played.trials, per_turn)
+    yield from state_doubts(cards, noise)
+    if judged := [card for card in cards if not card.doubt(noise) and card.wrong]:
+        yield from _against_gold(without_abstentions(judged), noise)
+        return
+    reasoned = [card for card in cards if card.doubt(noise) == REASONING and card.wrong]
+    if _is_inverted(reasoned):
+        yield _inverted(reasoned, "warn")
+    else:
         yield from _without_gold(cards, noise)
 
 
-def _cards(trials: Sequence[Trial], value: Callable[[Reward], float]) -> list[Card]:
-    cards: dict[int, Card] = {}
-    for trial in trials:
-        if isinstance(trial.ending, Reward):
-            card = cards.setdefault(id(trial.task), Card({}, {}))
-            card.trials[trial.kind], card.scores[trial.kind] = trial, value(trial.ending)
-    return list(cards.values())
-
-
-def _doubt(card: Card, noise: Noise | None) -> tuple[str, str] | None:
-    """Why this task's gold may not be a reply that deserves the top score."""
-    if not (gold := card.trials.get(GOLD)):
-        return "there is no scored gold answer", "An output on a few tasks is enough."
-    if has_reasoning(gold.task):
-        return "the gold has reasoning markup, which a scorer may not expect", ""
-    script = gold.script
-    tools = any(question.tools for question in script.questions)
-    if script.asked != len(gold.probe.replies) or (tools and is_bare(gold.task.output)):
-        return (
-            "the gold is not a whole episode",
-            "Give it as a list of all the assistant's replies.",
-        )
-    if noise and noise.in_questions and any(t.script.asked > 1 for t in card.trials.values()):
-        return "episodes differ by chance, so the gold cannot be replayed", ""
-    return None
-
-
 def _against_gold(cards: list[Card], noise: Noise | None) -> Iterator[Finding]:
-    first = cards[0]
-    lead = _lead(cards)
-    if noise and noise.size and abs(lead) < 2 * noise.size:
-        certain = abs(lead) < noise.size and not noise.in_questions
+    lead, spread = abs(_lead(cards)), noise.size if noise else 0
+    if noise and lead < 2 * spread:
+        certain = lead < spread and not noise.in_questions
         yield _random(noise, "fail" if certain else "warn", f", and gold leads by {lead:.2g}")
     elif all(card.is_flat for card in cards):
         yield _flat(cards)
     elif _is_by_length(cards):
-        message = "The reward follows length alone: junk as long as the gold scores the same."
-        yield first.finding(JUNK, "length-reward", "fail", message, _COMPARE)
-    elif _most([card.gold < max(card.wrong) and card.gold <= min(card.wrong) for card in cards]):
-        card = min(cards, key=lambda card: card.gold - max(card.wrong))
-        best = max(card.scores, key=card.scores.__getitem__)
-        message = "The reward is upside down: gold scores the lowest, and wrong answers beat it."
-        mend = "Training raises the reward, so negate an error, a distance or a count of tries."
-        yield card.finding(best, "inverted-reward", "fail", message, mend)
-    elif rewarded := list(_rewarded_kinds(cards, 3 * noise.size if noise else 0)):
+        # Where gold's length is the best, the length may be what the task is about.
+        at_the_peak = _most(
+            [card.beats(EMPTY) and card.beats(LONG) for card in cards if LONG in card.scores]
+        )
+        message = "Junk as long as the gold scores the same, and only length changes the reward."
+        yield cards[0].finding(
+            GOLD, "length-reward", "warn" if at_the_peak else "fail", message, _COMPARE
+        )
+    elif _is_inverted(cards):
+        yield _inverted(cards, "fail")
+    elif rewarded := list(_rewarded_kinds(cards, tolerance=min(3 * spread, lead / 2))):
         yield from rewarded
-    elif not (noise and noise.size):
+    elif not spread:
         yield from _unrewarded_rows(cards)
+
+
+def _is_inverted(cards: list[Card]) -> bool:
+    return _most([card.gold < max(card.wrong) and card.gold <= min(card.wrong) for card in cards])
+
+
+def _inverted(cards: list[Card], severity: Severity) -> Finding:
+    card = min(cards, key=lambda card: card.gold - max(card.wrong))
+    best = max(card.scores, key=card.scores.__getitem__)
+    message = "The reward is upside down: gold scores the lowest, and wrong answers beat it."
+    mend = "Training raises the reward, so negate an error, a distance or a count of tries."
+    return card.finding(best, "inverted-reward", severity, message, mend)
+
+
+def _is_free_text(cards: list[Card]) -> bool:
+    """Whether another task's answer might be a fair reply, as one refusal is as good as another."""
+    plain = all(is_bare(card.trials[GOLD].task.output) for card in cards)
+    return (
+        plain and median(0 if is_structured(c.answer) else len(c.answer.split()) for c in cards) > 3
+    )
 
 
 def _lead(cards: list[Card]) -> float:
@@ -137,14 +112,15 @@ def _lead(cards: list[Card]) -> float:
 
 
 def _flat(cards: list[Card]) -> Finding:
-    if all(_equal(card.gold, 0) for card in cards):
+    if all(equal(card.gold, 0) for card in cards):
         return cards[0].finding(
             GOLD,
             "zero-reward",
             "fail",
             "Every reply scores 0, the gold answer included.",
             "Look for a comparison of unlike types, a wrong field or a swallowed error. If the "
-            "scorer wants a special form, write the outputs in that form.",
+            "scorer wants a special form, write the outputs in that form. If an output is no reply, but "
+            "only something to check replies by, move it to the metadata.",
         )
     per_turn = any(
         isinstance(t.ending, Reward) and t.ending.per_turn for t in cards[0].trials.values()
@@ -168,8 +144,8 @@ def _random(noise: Noise, severity: Severity, comparison: str = "") -> Finding:
 
 def _is_by_length(cards: list[Card]) -> bool:
     compared = [card.scores for card in cards if JUNK in card.scores]
-    content_is_ignored = compared and all(_equal(one[JUNK], one[GOLD]) for one in compared)
-    longer = [not _equal(one[LONG], one[JUNK]) for one in compared if LONG in one]
+    content_is_ignored = compared and all(equal(one[JUNK], one[GOLD]) for one in compared)
+    longer = [not equal(one[LONG], one[JUNK]) for one in compared if LONG in one]
     return bool(content_is_ignored) and _most(longer)
 
 
@@ -187,8 +163,10 @@ def _rewarded_kinds(cards: list[Card], tolerance: float) -> Iterator[Finding]:
         count = f"{len(as_high[kind])} of {len(tried[kind])} tasks"
         message = f"In {count}, {kind} scores as high as gold.{also}"
         mend = _MENDS.get(kind, _COMPARE)
+        clear = len(as_high[kind]) >= min(3, len(cards))
         # A model may well learn the task before it finds that a list would do.
-        severity: Severity = "warn" if found == [LISTED] else "fail"
+        tolerable = {LISTED, OTHER} if _is_free_text(cards) else {LISTED}
+        severity: Severity = "fail" if clear and not tolerable.issuperset(found) else "warn"
         yield as_high[kind][0].finding(kind, "wrong-scores-as-gold", severity, message, mend)
     for kind in () if found else (LISTED, ECHO):
         close = [card for card in tried[kind] if _is_nearly_gold(card, kind)]
@@ -211,12 +189,16 @@ def _unrewarded_rows(cards: list[Card]) -> Iterator[Finding]:
     held = failing[0].trials[GOLD].task.metadata
     usual = [key for key in (sound[0] if sound else ()) if all(_has(one, key) for one in sound)]
     message = f"In {len(failing)} of {len(cards)} tasks, gold scores no higher than junk."
-    severity = by_share(len(failing), len(cards))
+    # Counted by answer too: a rare label that can never score is half of what there is to learn.
+    answers = {card.answer for card in cards}
+    lost = answers - {card.answer for card in cards if card not in failing}
+    common = 2 * len(failing) >= len(cards) or (2 * len(lost) >= len(answers) and len(failing) > 2)
+    severity: Severity = "fail" if common else "warn"
     if lacking := [key for key in usual if not _has(held, key)]:
         message += f" This row lacks {lacking[0]!r}, which the sound ones have."
         yield failing[0].finding(GOLD, "missing-field", severity, message, "Add the field.")
     else:
-        check = "zero-reward" if _equal(failing[0].gold, 0) else "wrong-scores-as-gold"
+        check = "zero-reward" if equal(failing[0].gold, 0) else "wrong-scores-as-gold"
         mend = "Correct these rows, or the scorer: no reply to them may be able to score."
         yield failing[0].finding(GOLD, check, severity, message, mend)
 
@@ -245,7 +227,3 @@ def _has(metadata: dict[str, object], key: str) -> bool:
 
 def _most(facts: list[bool]) -> bool:
     return bool(facts) and sum(facts) >= MOST * len(facts)
-
-
-def _equal(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-12)

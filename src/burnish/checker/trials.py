@@ -46,6 +46,10 @@ class Trial:
         return self.ending if isinstance(self.ending, Fault) else None
 
     @property
+    def hung(self) -> bool:
+        return self.fault is not None and self.fault.kind == "hang"
+
+    @property
     def is_one_turn(self) -> bool:
         return self.script.asked == 1 and not self.script.questions[0].tools
 
@@ -84,7 +88,7 @@ def last_asked(question: Question) -> str:
 
 class Bench:
     def __init__(self, host: Host, max_turns: int, max_calls: int | None) -> None:
-        self.host, self._max_turns, self._max_calls = host, max_turns, max_calls
+        self.host, self._max_turns, self.max_calls = host, max_turns, max_calls
         self._hung: set[int] = set()
         self.calls = 0
         self.left_out = 0  # for lack of calls
@@ -96,7 +100,7 @@ class Bench:
     async def play(self, probes: Iterable[Probe], host: Host | None = None) -> list[Trial]:
         """All at once, as in training. Those that a hang or the budget rules out are left out."""
         wanted = [probe for probe in probes if self._may_play(probe)]
-        allowed = wanted if self._max_calls is None else wanted[: self._max_calls - self.calls]
+        allowed = wanted if self.max_calls is None else wanted[: self.max_calls - self.calls]
         self.calls += len(allowed)
         self.left_out += len(wanted) - len(allowed)
         running = {asyncio.create_task(self._trial(one, host or self.host)): one for one in allowed}
@@ -104,12 +108,10 @@ class Bench:
         try:
             while pending:
                 done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                for trial in (finished.result() for finished in done):
-                    if trial.fault and trial.fault.kind == "hang":
-                        self._hung.add(id(trial.task))
-                pending = {
-                    one for one in pending if self._may_play(running[one]) or not one.cancel()
-                }
+                self._hung |= {id(running[one].task) for one in done if one.result().hung}
+                for ruled_out in [one for one in pending if not self._may_play(running[one])]:
+                    ruled_out.cancel()
+                    pending.remove(ruled_out)
             return [one.result() for one in running if one.done() and not one.cancelled()]
         finally:
             for one in running:

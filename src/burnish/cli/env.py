@@ -56,6 +56,7 @@ def test(
             raise InputError(
                 error.cause, where="--param", mend="Write --param name=value."
             ) from None
+        write(f"Checking {environment}…", sys.stderr)
         report = check_environment(
             environment,
             algorithm=algorithm,

@@ -65,6 +65,6 @@ def missing_file(path: Path, kind: str, key: str = "") -> InputError:
     hint = suggest(path.name, neighbours)
     mend = hint if hint.startswith("Did") else "Check the path."
     if key:
-        mend += " Relative paths start at the config file's folder."
+        mend += " In a config, relative paths start at its folder."
     where = "" if key else str(path.absolute().parent)
     return InputError(f"There is no {kind} at {path}.", where=where, key=key, mend=mend)

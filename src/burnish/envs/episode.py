@@ -9,7 +9,7 @@ from typing import Any, Literal
 from burnish.envs.single_turn import resolved
 from burnish.envs.tools import schemas_of
 from burnish.errors import BurnishError, Unscored, shorten, user_traceback
-from burnish.messages import MalformedMessage, tidy_messages
+from burnish.messages import MalformedMessage, prefill_of, tidy_messages
 from burnish.types import Environment, Message, Reply, Reward, Schema, Task, Tool
 
 MAX_CONVERSATION_CHARACTERS = 10_000_000
@@ -27,8 +27,7 @@ class Question:
     @property
     def prefill(self) -> str | None:
         """The start of the reply, where the environment has written it."""
-        last = self.messages[-1]
-        return str(last["content"]) if last["role"] == "assistant" else None
+        return prefill_of(self.messages)
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,14 @@ Ending = Reward | Fault
 async def run_episode(
     environment: Environment, task: Task, ask: Callable[[Question], Awaitable[Reply]]
 ) -> Ending:
+    continued: list[tuple[str, Reply]] = []  # each prefill, and the reply that it began
+
     async def policy(messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
-        return await ask(_question(messages, tools))
+        question = Question(_joined(_checked(messages), continued), schemas_of(tools))
+        reply = await ask(question)
+        if question.prefill is not None:
+            continued.append((question.prefill, reply))
+        return reply
 
     try:
         return _plain_reward(await resolved(environment.run(task, policy)))
@@ -60,22 +65,25 @@ async def run_episode(
         return _fault(error)
 
 
-def _question(messages: Any, tools: Any) -> Question:
+def _checked(messages: Any) -> list[Message]:
     tidied = tidy_messages(messages)
     if sum(len(message["content"]) for message in tidied) > MAX_CONVERSATION_CHARACTERS:
         raise Unscored(f"The conversation has over {MAX_CONVERSATION_CHARACTERS:,} characters.")
-    # A reply's message already holds its prefill, which need not be taken out again.
-    kept = [
-        message
-        for message, following in zip(tidied, [*tidied[1:], None], strict=True)
-        if not (following and _continues(message, following))
-    ]
-    return Question(kept, schemas_of(tools))
+    return tidied
 
 
-def _continues(message: Message, following: Message) -> bool:
-    both = message["role"] == following["role"] == "assistant"
-    return both and "tool_calls" not in message and message["content"] in following["content"]
+def _joined(messages: list[Message], continued: list[tuple[str, Reply]]) -> list[Message]:
+    """A prefill that was left in the conversation becomes one message with its reply."""
+    joined: list[Message] = []
+    for message in messages:
+        prefill = prefill_of(joined) if joined and message["role"] == "assistant" else None
+        for begun, reply in continued:
+            if begun == prefill and message["content"] in (reply.message["content"], reply.text):
+                joined[-1] = message | {"content": reply.message["content"]}
+                break
+        else:
+            joined.append(message)
+    return joined
 
 
 def _fault(error: BaseException) -> Fault:
@@ -87,6 +95,8 @@ def _fault(error: BaseException) -> Fault:
         return Fault("reported-error", str(error))
     if isinstance(error, MalformedMessage):
         return Fault("malformed-message", user_traceback(error))
+    if "'coroutine' object" in str(error):
+        error.add_note("An await is missing. run() is `async def`, and calls `await policy(…)`.")
     missing = isinstance(error, KeyError) and error.args and not isinstance(error, BurnishError)
     return Fault("crash", user_traceback(error), shorten(error.args[0]) if missing else None)
 

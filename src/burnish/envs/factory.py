@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from burnish.envs.params import check_params, unknown_param
+from burnish.envs.params import UnreadParam, check_params, unknown_param
 from burnish.envs.user_code import blaming, source_code
 from burnish.errors import InputError, shorten
 
@@ -49,11 +49,15 @@ class Factory:
         for name in (name for name in params if name not in {*self.named, *besides}):
             if self._keys_read is not None:
                 if name not in self._keys_read:
-                    yield f"The param {shorten(name)!r} is never read by load_environment()."
+                    yield UnreadParam(
+                        f"The param {shorten(name)!r} is never read by load_environment()."
+                    )
             elif not any(_mentions(code, name) for code in source_code(self.path)) and (
                 meant := _near_miss(name, self._names_in_code())
             ):
-                yield f"The param {shorten(name)!r} is not in the code. Did you mean {meant!r}?"
+                yield UnreadParam(
+                    f"The param {shorten(name)!r} is not in the code. Did you mean {meant!r}?"
+                )
 
     def _check(self, params: Mapping[str, Any], besides: Collection[str]) -> None:
         if not takes_any_keyword(self.function):

@@ -12,6 +12,10 @@ class UnknownParam(InputError):
     """Its own class, so that the checker can report it as a finding."""
 
 
+class UnreadParam(str):
+    """A warning of a param that seems to do nothing, which the checker reports by name."""
+
+
 def check_params(params: Mapping[str, Any], accepted: Collection[str]) -> None:
     for name in params:
         if name not in accepted:

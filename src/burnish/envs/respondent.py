@@ -19,11 +19,12 @@ class Respondent(ABC):
     """Past a cap it gives empty, cut-off replies, so that the episode still ends with a score."""
 
     def __init__(self, max_turns: int) -> None:
-        self._max_turns = max_turns
+        self._max_turns, self.starts = max_turns, 0
         self.start()
 
     def start(self) -> None:
         """Called again if the episode starts over, because another one took down its worker."""
+        self.starts += 1
         self.asked = 0
         self.cap: str | None = None
         self._empty_replies = 0

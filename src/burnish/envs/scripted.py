@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from burnish.call_formats import TAGGED_JSON
 from burnish.envs.episode import Fault, Question
 from burnish.envs.host import Host
 from burnish.envs.respondent import Respondent
-from burnish.messages import call_id, make_reply, spell_out, tool_calls_of
+from burnish.messages import call_id, continuation, make_reply, spell_out, tool_calls_of
 from burnish.types import Message, Reply, Task
 
 
@@ -33,7 +34,11 @@ class Script(Respondent):
             )
             for place, call in enumerate(tool_calls_of(message))
         ]
-        content = (prefill or "") + message["content"].removeprefix(prefill or "")
+        content = (
+            prefill + continuation(prefill, message["content"]) if prefill else message["content"]
+        )
+        if not calls:  # they may be written out, as a model would
+            content, calls = TAGGED_JSON.parse(content, question.tools, turn)
         # Without a tokenizer, each word stands in for a token.
         ids = tuple(range(len(spell_out(message).split()) + 1))
         self.given.append(make_reply(content, calls, prefill=prefill, ids=ids))
@@ -72,7 +77,3 @@ async def questions_for(
 NEVER_ASKED = Fault(
     "crash", "run() ended without asking the model anything. Call `await policy(messages)` in it."
 )
-
-
-def gold_script(transcript: Sequence[Message]) -> list[Message]:
-    return [message for message in transcript if message["role"] == "assistant"]

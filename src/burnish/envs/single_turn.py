@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from burnish.messages import as_messages, gold_messages, is_bare, with_system
+from burnish.envs.gold import gold_transcript
+from burnish.messages import as_messages, is_bare, with_system
 from burnish.types import Policy, Reply, Reward, Task
 
 T = TypeVar("T")
@@ -39,6 +40,6 @@ def _asking_for_the_last_reply(task: Task) -> Task:
     """All but the last reply of a gold transcript becomes part of the prompt."""
     if not isinstance(task.output, list | dict) or is_bare(task.output):
         return task
-    *earlier, last = gold_messages(task.output) or [{"content": None}]
+    *earlier, last = gold_transcript(task) or [{"content": None}]
     prompt = [*as_messages(task.input), *earlier] if earlier else task.input
     return replace(task, input=prompt, output=[last] if "tool_calls" in last else last["content"])

@@ -1,6 +1,5 @@
 """Typed Python functions as tools, and the loop that runs a model's calls."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,9 +71,17 @@ async def _result(call: ToolCall, functions: Mapping[str, Callable[..., Any]]) -
         return f"{ERROR_PREFIX}There is no tool {shorten(call.name)!r}. {hint}"
     try:
         result = await resolved(functions[call.name](call.arguments))
-        result = list(result) if inspect.isgenerator(result) else result
+        return _as_json(result)
     except Unscored:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a tool may run the model's code
         return f"{ERROR_PREFIX}{type(error).__name__}: {shorten(error, 400)}"
-    return as_text(result.model_dump(mode="json") if hasattr(result, "model_dump") else result)
+
+
+def _as_json(result: Any) -> str:
+    from pydantic_core import to_jsonable_python
+
+    def otherwise(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return as_text(to_jsonable_python(result, fallback=otherwise))

@@ -48,7 +48,9 @@ def import_environment(path: Path) -> ModuleType:
     importlib.invalidate_caches()
     known = {name.partition(".")[0] for name in sys.modules}
     _siblings.extend({entry.stem for entry in folder.iterdir()} - known)
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)
+    # Under its own name if that is free, so that multiprocessing can import it again.
+    name = path.stem if path.stem in _siblings else _MODULE
+    module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(folder / path.name)
     with blaming(path, f"Importing {path.name}"):
         exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
@@ -58,7 +60,7 @@ def import_environment(path: Path) -> ModuleType:
 def source_code(path: Path) -> list[bytes]:
     """Of the environment that was imported last, with the siblings that it has imported."""
     siblings = [file for _, file in sorted(_imported_siblings().items())]
-    return [file.read_bytes() for file in (path, *siblings)]
+    return [file.read_bytes() for file in dict.fromkeys([path.resolve(), *siblings])]
 
 
 def code_digest(path: Path, also: str = "") -> str:

@@ -10,8 +10,8 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from burnish.errors import InputError, shorten
-from burnish.messages import make_reply, spell_out, tool_calls_of
-from burnish.templates.rendering import GREETING, Renderer, opened_thinking
+from burnish.messages import continuation, make_reply, prefill_of, spell_out, tool_calls_of
+from burnish.templates.rendering import GREETING, Renderer, opened_thinking, without_thinking
 from burnish.templates.tokens import BREAK, Tokens
 from burnish.types import (
     CLOSE_THINKING,
@@ -22,7 +22,6 @@ from burnish.types import (
     Sample,
     Schema,
     Turn,
-    split_thinking,
 )
 
 
@@ -99,7 +98,7 @@ class ChatTemplate:
         history: Sequence[Exchange] = (),
     ) -> Prompt:
         """The context for the next reply, which continues a last message from the assistant."""
-        prefill = messages[-1]["content"] if messages[-1]["role"] == "assistant" else None
+        prefill = prefill_of(messages)
         text = self._renderer.prompt(messages if prefill is None else messages[:-1], tools)
         begun = _following(text, self._tokens.defuse(prefill)) if prefill else ""
         text += begun
@@ -127,17 +126,24 @@ class ChatTemplate:
         reply = make_reply(content, calls, sample.finish_reason, prompt.prefill, sample.tokens)
         return Exchange(prompt, tokens, written, reply)
 
+    def as_sampled(self, reply: Message) -> Message:
+        """A gold reply as later turns would see it, had the model written it."""
+        if not self._renderer.opens_thinking:
+            return reply
+        opening = f"{OPEN_THINKING}\n"
+        return reply | {"content": opening + _following(opening, reply["content"])}
+
     def gold_turn(
         self, messages: Sequence[Message], reply: Message, tools: Sequence[Schema] = ()
     ) -> Turn:
         """A gold reply with its end of turn, after the prompt that sampling would use."""
-        if self._thinking is False:
-            reply = reply | {"content": split_thinking(reply["content"])[1]}
         prompt = self.prompt(messages, tools)
+        if self._thinking is False:
+            reply = without_thinking(reply)
         if prompt.prefill is None:
             text = _following(prompt.text, self._renderer.reply(messages, reply, tools))
         else:
-            rest = reply | {"content": reply["content"].removeprefix(prompt.prefill)}
+            rest = reply | {"content": continuation(prompt.prefill, reply["content"])}
             text = self._renderer.as_it_stands(rest, tools)
         ids = self._tokens.encode(prompt.text + text)
         splits_cleanly = ids[: len(prompt.ids)] == prompt.ids

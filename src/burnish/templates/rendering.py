@@ -8,12 +8,12 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from burnish.call_formats import FORMATS, TAGGED_JSON, CallFormat
 from burnish.errors import InputError, shorten
 from burnish.messages import call_id, tidy_messages, tidy_schemas
-from burnish.templates.call_formats import FORMATS, TAGGED_JSON, CallFormat
 from burnish.templates.prompted_tools import spell_tools
 from burnish.templates.tokens import Tokens
-from burnish.types import CLOSE_THINKING, OPEN_THINKING, Message, Schema
+from burnish.types import CLOSE_THINKING, OPEN_THINKING, Message, Schema, split_thinking
 
 GREETING = {"role": "user", "content": "Hello"}
 _PROBE = "Zq9probe"
@@ -43,9 +43,7 @@ class Renderer:
         text = self._render(messages, tools, for_reply=True)
         if self._thinking is False and opened_thinking(text):
             return f"{text}\n{CLOSE_THINKING}\n\n"
-        if self._thinking and not opened_thinking(text) and not self._has_thinking_switch:
-            return f"{text}{OPEN_THINKING}\n"
-        return text
+        return f"{text}{OPEN_THINKING}\n" if self.opens_thinking else text
 
     def reply(self, before: Sequence[Message], reply: Message, tools: Sequence[Schema]) -> str:
         """A reply and its end of turn, as the model would write them."""
@@ -82,6 +80,8 @@ class Renderer:
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Schema], for_reply: bool = False
     ) -> str:
+        if self._thinking is False:
+            messages = [without_thinking(message) for message in messages]
         if tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages):
             if self._own_format:
                 messages = _with_call_ids(messages)
@@ -124,8 +124,12 @@ class Renderer:
         return _PROBE in self._tried([{"role": "system", "content": _PROBE}, GREETING])
 
     @cached_property
-    def _has_thinking_switch(self) -> bool:
-        return self._apply([GREETING], (), True, True) != self._apply([GREETING], (), True, False)
+    def opens_thinking(self) -> bool:
+        """Whether thinking is wanted, and the template has no way of its own to start it."""
+        if not self._thinking:
+            return False
+        on, off = (self._apply([GREETING], (), True, switch) for switch in (True, False))
+        return on == off and not opened_thinking(on)
 
     @cached_property
     def _own_format(self) -> CallFormat | None:
@@ -170,6 +174,12 @@ def opened_thinking(prompt: str) -> str:
     """The opening tag, with its spacing, if the prompt ends with one."""
     opened = prompt.rstrip().endswith(OPEN_THINKING)
     return prompt[prompt.rindex(OPEN_THINKING) :] if opened else ""
+
+
+def without_thinking(message: Message) -> Message:
+    if message["role"] != "assistant" or CLOSE_THINKING not in message["content"]:
+        return message
+    return message | {"content": split_thinking(message["content"])[1]}
 
 
 def _with_call_ids(messages: Sequence[Message]) -> list[Message]:

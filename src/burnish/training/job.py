@@ -21,6 +21,7 @@ from burnish.runs.folder import Record, RunFolder
 
 # They leave the gradient as it is, so a run that ran out of memory or time may resume with others.
 _MEMORY_KEYS = {"token_budget", "activation_checkpointing"}
+_TASK_FIELDS = ("id", "input", "output", "metadata")
 _FREE_KEYS = {
     "compute": _MEMORY_KEYS,
     "environment": {"timeout_seconds", "workers", "max_check_calls", "pip", "secrets"},
@@ -60,7 +61,9 @@ class Job:
         tasks = hashlib.sha256()
         for split in (self.environment.train, self.environment.dev):
             for task in (*split, None):
-                tasks.update(_canonical(task and [task.id, task.input, task.output, task.metadata]))
+                tasks.update(
+                    _canonical(task and {name: getattr(task, name) for name in _TASK_FIELDS})
+                )
         digests = {
             "config": hashlib.sha256(_canonical(requested)).hexdigest(),
             "environment": self.environment.code_digest,
@@ -117,7 +120,7 @@ def _pinned_commit(run: RunFolder, id_: str) -> str | None:
     """A run goes on with the source that it began with, although its branch has moved."""
     manifest = run.manifest() if run.exists() and not run.ended_empty() else None
     if manifest and manifest["requested"]["environment"]["id"] == id_:
-        commit: str | None = manifest["environment"]["commit"]
+        commit: str | None = manifest.get("environment", {}).get("commit")
         return commit
     return None
 

@@ -83,6 +83,10 @@ class Loop:
         for rollout in rollouts:
             if rollout.cap:
                 self._warn_once(rollout.cap, f"an episode was cut short by {rollout.cap}.")
+            if rollout.started_over:
+                self._warn_once(
+                    "restart", "a worker was lost, and its other episodes started over."
+                )
             if rollout.error:
                 warning = f"an episode of {rollout.task.where} was not scored:\n{rollout.error}"
                 self._warn_once(_kind_of(rollout.error), warning.rstrip())

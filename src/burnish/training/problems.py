@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 
 from burnish.envs.episode import Fault, Question
+from burnish.envs.gold import gold_transcript, own_messages
 from burnish.envs.host import Host
-from burnish.envs.scripted import gold_script, questions_for
+from burnish.envs.scripted import questions_for
 from burnish.errors import InputError
-from burnish.messages import gold_messages, is_message, tidy_messages
+from burnish.messages import continuation, is_recorded
 from burnish.templates.chat import ChatTemplate
 from burnish.types import Message, Rollout, Task, Turn, as_text, join_turns
 
@@ -47,7 +48,7 @@ class Preparer:
         split = Split()
         for start in range(0, len(tasks), _AT_ONCE):
             batch = tasks[start : start + _AT_ONCE]
-            golds = [_transcript(task) if with_gold else [] for task in batch]
+            golds = [self._gold_of(task) if with_gold else [] for task in batch]
             heard = await asyncio.gather(*map(self._listen, batch, golds))
             for task, gold, (questions, fault) in zip(batch, golds, heard, strict=True):
                 if fault:
@@ -65,14 +66,14 @@ class Preparer:
         return split
 
     async def _listen(self, task: Task, gold: list[Message]) -> tuple[list[Question], Fault | None]:
-        replies = [] if _is_recorded(gold) else gold_script(gold)[: self.max_turns]
+        replies = [] if is_recorded(gold) else gold[: self.max_turns]
         return await questions_for(self.host, task, replies)
 
     def _add(
         self, split: Split, task: Task, asked: list[Question], gold: list[Message], must_fit: bool
     ) -> None:
         opening, answers = asked[0], list(self._answers(asked, gold))
-        if answers and not _is_recorded(gold) and gold[0].get("weight", 1):
+        if answers and not is_recorded(gold) and gold[0].get("weight", 1):
             prompt = answers[0].prompt
         else:
             prompt = self.template.prompt(opening.messages, opening.tools).ids
@@ -88,25 +89,31 @@ class Preparer:
         else:
             split.problems.append(Problem(task, opening, len(prompt), None))
 
+    def _gold_of(self, task: Task) -> list[Message]:
+        try:
+            gold = gold_transcript(task)
+        except InputError as error:
+            error.where = task.where
+            raise
+        return [self.template.as_sampled(m) if m["role"] == "assistant" else m for m in gold]
+
     def _answers(self, asked: list[Question], gold: list[Message]) -> Iterator[Turn]:
-        if _is_recorded(gold):
-            asked = list(_as_recorded(asked[0], gold))
-        for question, reply in zip(asked, gold_script(gold), strict=False):
+        pairs = (
+            _as_recorded(asked[0], gold) if is_recorded(gold) else zip(asked, gold, strict=False)
+        )
+        for question, reply in pairs:
             if reply.get("weight", 1):
                 yield self.template.gold_turn(question.messages, reply, question.tools)
 
     def _turns_in_input(self, task: Task, opening: Question) -> Iterator[Turn]:
         """A chat row's earlier replies are trained. Examples that the code adds are not."""
-        listed = isinstance(task.input, list) and task.input and all(map(is_message, task.input))
-        own, messages = tidy_messages(task.input) if listed else [], opening.messages
-        for index, message in enumerate(messages[:-1]):
-            asked = any(earlier["role"] == "user" for earlier in messages[:index])
-            if (
-                message["role"] == "assistant"
-                and asked
-                and message in own
-                and message.get("weight", 1)
-            ):
+        own, messages = own_messages(task), opening.messages
+        for index, message in enumerate(messages[1:-1], start=1):
+            is_reply = message["role"] == "assistant" and messages[index - 1]["role"] in (
+                "user",
+                "tool",
+            )
+            if is_reply and message in own and message.get("weight", 1):
                 yield self.template.gold_turn(messages[:index], message, opening.tools)
 
 
@@ -119,24 +126,13 @@ def unplayable(task: Task, fault: Fault) -> InputError:
     )
 
 
-def _transcript(task: Task) -> list[Message]:
-    try:
-        return gold_messages(task.output)
-    except InputError as error:
-        error.where = task.where
-        raise
-
-
-def _is_recorded(gold: list[Message]) -> bool:
-    """Whether it holds the environment's side too, and so need not be played."""
-    return any(message["role"] != "assistant" for message in gold)
-
-
-def _as_recorded(opening: Question, gold: list[Message]) -> Iterator[Question]:
+def _as_recorded(opening: Question, gold: list[Message]) -> Iterator[tuple[Question, Message]]:
     """Messages ahead of the first reply stand in for the prompt, which the environment writes."""
     messages = opening.messages
     for message in dropwhile(lambda message: message["role"] != "assistant", gold):
         if message["role"] == "assistant":
-            yield Question(messages, opening.tools)
-        prefilled = messages is opening.messages and opening.prefill is not None
-        messages = [*(messages[:-1] if prefilled else messages), message]
+            yield Question(messages, opening.tools), message
+        if messages is opening.messages and (prefill := opening.prefill) is not None:
+            whole = prefill + continuation(prefill, message["content"])
+            messages, message = messages[:-1], message | {"content": whole}
+        messages = [*messages, message]

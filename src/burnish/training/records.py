@@ -8,8 +8,9 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from burnish.algorithms.grpo import is_flat
+from burnish.forest import shared_length
 from burnish.runs.folder import Record
-from burnish.types import Example, Group
+from burnish.types import Example, Group, Ids, Turn
 
 if TYPE_CHECKING:
     from burnish.learner.learner import Gradient
@@ -64,11 +65,16 @@ def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Ite
                 "error": rollout.error,
                 "cap": rollout.cap,
                 "messages": rollout.messages if len(rollout.turns) > 1 else None,
-                "turns": [
-                    {"text": turn.text, "prompt": turn.prompt, **vars(turn.sample)}
-                    for turn in rollout.turns
-                ],
+                "turns": list(_turn_records(rollout.turns)),
             }
+
+
+def _turn_records(turns: Sequence[Turn]) -> Iterator[Record]:
+    """A prompt leaves out the ids that it `kept` from the turn before, or files would balloon."""
+    before: Ids = ()
+    for turn in turns:
+        kept, before = shared_length(before, turn.prompt), turn.ids
+        yield {"text": turn.text, "kept": kept, "prompt": turn.prompt[kept:], **vars(turn.sample)}
 
 
 def _finite(value: float) -> float | None:

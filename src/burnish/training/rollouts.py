@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from burnish.templates.chat import ChatTemplate, Exchange
 
 GATE_PATIENCE_SECONDS = 5.0
+_MOST_CHARACTERS_A_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -85,22 +86,27 @@ class RecordingPolicy(Respondent):
     def start(self) -> None:
         super().start()
         self._history: list[Exchange] = []
+        self._spent: dict[int, int] = {}
         self.turns: dict[int, Turn] = {}
         self.conversation: list[Message] = []
 
     async def _reply(self, question: Question, turn: int) -> Reply:
         player = self._player
+        told = [one["content"] for one in question.messages if one["role"] != "assistant"]
+        if max(map(len, told), default=0) > _MOST_CHARACTERS_A_TOKEN * player.context:
+            self._room(player.context)  # refuses, without the wait to tokenise it
         try:
             prompt = player.template.prompt(question.messages, question.tools, self._history)
         except InputError as error:
             raise Unscored(error.cause) from None
         sampling = replace(player.sampling, max_tokens=self._room(len(prompt.ids)))
-        if self._wait_to_start:
-            await self._wait_to_start()
-        if not (sample := self._drawn.get((prompt.ids, turn))):
-            request = Request(prompt.ids, sampling, derive_seed(self._seed, turn), player.adapter)
-            sample = await player.sampler.sample(request, self._on_token)
-            self._drawn[prompt.ids, turn] = sample
+        spent = self._spent
+        spent[turn] = sampling.max_tokens  # held, for an episode that asks several things at once
+        try:
+            sample = await self._draw(prompt.ids, sampling, turn)
+        finally:
+            del spent[turn]
+        spent[turn] = len(sample.tokens)
         exchange = player.template.read(prompt, sample, turn)
         self._history.append(exchange)
         self.turns[turn] = Turn(prompt.ids, sample, spell_out(exchange.reply.message), sampling)
@@ -108,12 +114,19 @@ class RecordingPolicy(Respondent):
         self.conversation = [*asked, exchange.reply.message]
         return exchange.reply
 
+    async def _draw(self, prompt: Ids, sampling: Sampling, turn: int) -> Sample:
+        if self._wait_to_start:
+            await self._wait_to_start()
+        if (prompt, turn) not in self._drawn:
+            request = Request(prompt, sampling, derive_seed(self._seed, turn), self._player.adapter)
+            self._drawn[prompt, turn] = await self._player.sampler.sample(request, self._on_token)
+        return self._drawn[prompt, turn]
+
     def _room(self, prompt_tokens: int) -> int:
         player = self._player
         rooms = {f"the context of {player.context:,} tokens": player.context - prompt_tokens}
         if limit := player.max_episode_tokens:
-            spent = sum(len(turn.sample.tokens) for turn in self.turns.values())
-            rooms[f"train.max_episode_tokens = {limit}"] = limit - spent
+            rooms[f"train.max_episode_tokens = {limit}"] = limit - sum(self._spent.values())
         for name, room in rooms.items():
             if room < 1:
                 raise Capped(name)
@@ -155,7 +168,7 @@ async def _episode(host: Host, task: Task, policy: RecordingPolicy, per_turn: bo
     except Unscored as reason:
         error = str(reason)
     turns = tuple(turn for _, turn in sorted(policy.turns.items()))
-    return Rollout(task, turns, reward, error, policy.cap, policy.conversation)
+    return Rollout(task, turns, reward, error, policy.cap, policy.conversation, policy.starts > 1)
 
 
 def _turn_rewards(reward: Reward, policy: RecordingPolicy) -> list[float]:

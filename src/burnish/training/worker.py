@@ -91,9 +91,10 @@ def _explain(error: Exception, plan: Plan) -> Exception:
     return error
 
 
-def _some_scored(outcomes: list[Outcome]) -> list[Outcome]:
-    if outcomes and all(outcome.score is None for outcome in outcomes):
-        raise mostly_unscored(len(outcomes), len(outcomes), outcomes[-1].error)
+def _mostly_scored(outcomes: list[Outcome]) -> list[Outcome]:
+    errors = [outcome.error for outcome in outcomes if outcome.score is None]
+    if 2 * len(errors) > len(outcomes):
+        raise mostly_unscored(len(errors), len(outcomes), errors[-1])
     return outcomes
 
 
@@ -122,15 +123,15 @@ class _Worker:
     async def finish(self) -> Verdict:
         plan, run = self._plan, self._run
         stored = [Outcome.model_validate(record) for record in run.lines("eval/base.jsonl")]
-        base = stored or _some_scored(await self._outcomes("base", None))
+        base = stored or _mostly_scored(await self._outcomes("base", None))
         await self._train()
         if not run.adapter.exists():
             with staged(run.adapter) as folder:
                 self._learner.adapter.save(folder, plan.source)
         if stored and plan.job.environment.code_digest:  # what that code reads may have changed
-            base = _some_scored(await self._outcomes("base", None))
+            base = _mostly_scored(await self._outcomes("base", None))
         final = f"step-{plan.schedule.steps}"
-        tuned = _some_scored(await self._outcomes(final, self._learner.adapter))
+        tuned = _mostly_scored(await self._outcomes(final, self._learner.adapter))
         verdict = judge(
             base,
             tuned,
@@ -203,4 +204,7 @@ class _Worker:
         means = {"score": mean_of(outcomes, "score"), "loss": mean_of(outcomes, "loss")}
         figures = [f"{measure} {mean:.3f}" for measure, mean in means.items() if mean is not None]
         self._progress.note(f"Held-out, {label}: {', '.join(figures) or 'nothing was scored'}")
+        if unscored := [outcome for outcome in outcomes if outcome.error]:
+            count = f"{len(unscored)} held-out episode(s) were not scored"
+            self._progress.note(f"warning: {count}. Task {unscored[0].task}:\n{unscored[0].error}")
         return outcomes

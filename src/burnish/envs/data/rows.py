@@ -6,7 +6,14 @@ from typing import Any
 from burnish.envs.data.names import CONVERSATIONS, OUTPUTS, PAIRS, SYSTEMS, fold, trim
 from burnish.envs.data.values import parse_cell
 from burnish.errors import EmptyPrompt, InputError, shorten, suggest
-from burnish.messages import as_messages, is_message, tidy_messages, tidy_schemas, with_system
+from burnish.messages import (
+    as_messages,
+    is_message,
+    join_replies,
+    tidy_messages,
+    tidy_schemas,
+    with_system,
+)
 from burnish.types import Message, Task, as_text
 
 Prompt = str | list[Message]
@@ -153,7 +160,10 @@ def _with_gold(prompt: Prompt, output: Any) -> tuple[Prompt, Any]:
             "The row's output is a conversation with no assistant message.",
             mend="Add the reply to it, or move its messages to the input.",
         )
-    if isinstance(prompt, str) or prompt[-1]["role"] != "assistant":
+    if isinstance(prompt, str):
+        return prompt, output
+    prompt = join_replies(prompt)
+    if prompt[-1]["role"] != "assistant":
         return prompt, output
     *earlier, last = prompt
     gold = [last] if "tool_calls" in last else last["content"]

@@ -71,16 +71,12 @@ def judge(
     async def reward(task: Task, reply: str | Sequence[Message]) -> float:
         question = Question.about(task, reply, rubric, scale)
         loop = asyncio.get_running_loop()
-        end = loop.time() + deadline
         try:
             # The slot is kept through a pause, so that a busy server gets fewer requests.
-            async with asyncio.timeout_at(end) as waiting, slots(loop):
-                waiting.reschedule(None)  # ask() keeps the deadline itself, and knows the reason
-                return await ask(question, end)
-        except TimeoutError:
-            reason = f"All {concurrency} slots were busy for {deadline:g} s. Raise `concurrency`."
+            async with slots(loop):
+                return await ask(question, loop.time() + deadline)
         except Refused as refusal:
-            reason = str(refusal)
+            reason = str(refusal)  # and not the exception, whose context may hold the key
         raise Unscored(f"The judge {model!r} at {endpoint} gave no verdict. {reason}")
 
     return reward

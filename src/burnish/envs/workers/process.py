@@ -1,18 +1,15 @@
 """The trainer's handle on one worker: starts it, relays its episodes, and ends it if it stalls."""
 
 import asyncio
-import codecs
 import itertools
 import os
 import pickle
-import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -20,18 +17,18 @@ from dataclasses import dataclass, field
 from burnish.envs.episode import Ending, Fault, Question
 from burnish.envs.loaded import Contents
 from burnish.envs.respondent import Respondent
+from burnish.envs.workers.output import dumped_stack, relay_output
 from burnish.envs.workers.wire import MARKER_BYTES, NOBODY, Marker, Orders, receive, send
-from burnish.errors import InputError, user_frames
+from burnish.errors import InputError
 from burnish.types import Task
 
 LOADING_DEADLINES, MIN_LOADING_SECONDS = 10, 30
-_POLL_SECONDS, _EXIT_SECONDS = 0.05, 2.0
+_POLL_SECONDS, _NOTICE_SECONDS, _EXIT_SECONDS = 0.05, 1.0, 10.0
 _SLACK_SECONDS = 0.25  # lets a worker that can still report a hang do so itself
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[4:]; from burnish.envs.workers.serving import main; "
     "main(*map(int, sys.argv[1:4]))"
 )
-_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 class WorkerLost(Exception):
@@ -45,7 +42,15 @@ class WorkerLost(Exception):
 class _Episode:
     respondent: Respondent
     ending: asyncio.Future[Ending]
-    answering: set[asyncio.Task[None]] = field(default_factory=set)
+    answering: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+    stopped_by: Exception | None = None  # what the respondent raised
+
+    def end(self, outcome: Ending | Exception) -> None:
+        outcome = self.stopped_by or outcome
+        if isinstance(outcome, Exception):
+            _fail(self.ending, outcome)
+        elif not self.ending.done():
+            self.ending.set_result(outcome)
 
 
 class Worker:
@@ -70,11 +75,12 @@ class Worker:
             send(self._writer, "play", number, task)
             try:
                 return await episode.ending
-            finally:
+            except asyncio.CancelledError:
                 send(self._writer, "stop", number)
+                raise
         finally:
             del self.episodes[number]
-            for answering in episode.answering:
+            for answering in episode.answering.values():
                 answering.cancel()
 
     async def _live(self) -> None:
@@ -89,7 +95,7 @@ class Worker:
                     self.usable = False
                     listening.cancel()
                     self._writer.transport.abort()
-                    await self._exit(_EXIT_SECONDS)  # its own exit flushes the files that it wrote
+                    await self._let_tidy_up()
         except Exception as error:
             self.usable = False
             waiters = [episode.ending for episode in self.episodes.values()]
@@ -118,7 +124,7 @@ class Worker:
         )
         theirs.close()
         assert self.process.stdin and self.process.stdout
-        _relay_output(self.process.stdout.fileno(), resources)
+        relay_output(self.process.stdout.fileno(), resources)
         resources.callback(self._kill)
         pickle.dump(self._orders, self.process.stdin)
         self.process.stdin.flush()
@@ -137,22 +143,24 @@ class Worker:
                 case ("refused", error):
                     raise error
                 case ("ask", number, call, question) if number in self.episodes:
-                    episode = self.episodes[number]
-                    answering = asyncio.create_task(self._answer(episode, call, question))
-                    episode.answering.add(answering)
-                    answering.add_done_callback(episode.answering.discard)
+                    answering = asyncio.create_task(self._answer(number, call, question))
+                    self.episodes[number].answering[call] = answering
+                case ("withdraw", number, call) if number in self.episodes:
+                    self.episodes[number].answering[call].cancel()
                 case ("end", number, ending, blocked, computed) if number in self.episodes:
                     self._on_cost((blocked, computed))
                     if isinstance(ending, Fault) and ending.kind == "hang":
                         self.usable = False  # what it waited for may be a thread, or a child
                         ending = self._hang(ending.text)
-                    _finish(self.episodes[number].ending, ending)
+                    self.episodes[number].end(ending)
 
-    async def _answer(self, episode: _Episode, call: int, question: Question) -> None:
+    async def _answer(self, number: int, call: int, question: Question) -> None:
+        episode = self.episodes[number]
         try:
             send(self._writer, "reply", call, await episode.respondent.answer(question))
         except Exception as error:
-            _fail(episode.ending, error)
+            episode.stopped_by = episode.stopped_by or error
+            send(self._writer, "stop", number)
 
     async def _watch(self, listening: asyncio.Task[None]) -> None:
         """Returns when the worker has died, has stalled, or is no longer wanted."""
@@ -161,7 +169,7 @@ class Worker:
             culprit, due = self._marker.read()
             if listening.done() or self.process.poll() is not None:
                 self.usable = False
-                await self._exit(_EXIT_SECONDS)
+                await self._exit(_NOTICE_SECONDS)
                 await self._hear_out(listening)
                 return self._lose(self._marker.read()[0], self._crash())
             if time.monotonic() > due + _SLACK_SECONDS:
@@ -169,13 +177,13 @@ class Worker:
                 self.process.send_signal(signal.SIGUSR1)  # it writes its stack
                 await asyncio.sleep(2 * _POLL_SECONDS)
                 await self._hear_out(listening)
-                return self._lose(culprit, self._hang(self._dumped_stack()))
+                return self._lose(culprit, self._hang(dumped_stack(self._stacks)))
         return None
 
     async def _hear_out(self, listening: asyncio.Task[None]) -> None:
         """Episodes that ended before the worker did keep their scores."""
         self._kill()
-        if (await asyncio.wait([listening], timeout=_EXIT_SECONDS))[0]:
+        if (await asyncio.wait([listening], timeout=_NOTICE_SECONDS))[0]:
             listening.result()
 
     def _lose(self, culprit: int, fault: Fault) -> None:
@@ -186,32 +194,29 @@ class Worker:
                 f"Loading the environment {outcome}.",
                 where=self._orders.spec.target,
                 mend="Correct the code. If it is only slow, raise environment.timeout_seconds.",
-                detail=self._dumped_stack(),
+                detail=dumped_stack(self._stacks),
             )
         for number, episode in self.episodes.items():
-            if number == culprit:
-                _finish(episode.ending, fault)
-            else:
-                _fail(episode.ending, WorkerLost(fault, innocent=culprit in self.episodes))
+            episode.end(fault if number == culprit else WorkerLost(fault, culprit != NOBODY))
 
     def _hang(self, stack: str) -> Fault:
         limit = f"environment.timeout_seconds = {self._orders.deadline:g}"
         return Fault("hang", f"The episode was ended at its deadline ({limit}).\n{stack}")
 
     def _crash(self) -> Fault:
-        return Fault("crash", f"The episode {self._how_it_ended()}.\n{self._dumped_stack()}")
+        return Fault("crash", f"The episode {self._how_it_ended()}.\n{dumped_stack(self._stacks)}")
 
     def _how_it_ended(self) -> str:
         status = self.process.wait()
         reason = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
         return f"ended its worker process ({reason})"
 
-    def _dumped_stack(self) -> str:
-        self._stacks.seek(0)
-        dump = self._stacks.read().decode(errors="replace").strip()
-        main_thread = dump.rpartition("most recent call first")[2]
-        found = reversed(_DUMPED_FRAME.findall(main_thread))
-        return user_frames([traceback.FrameSummary(f, int(line), name) for f, line, name in found])
+    async def _let_tidy_up(self) -> None:
+        """Its episodes' cleanup runs and its files are flushed, unless it is too stuck to start."""
+        before = self._marker.read()
+        await self._exit(_NOTICE_SECONDS)
+        if self._marker.read() != before:
+            await self._exit(_EXIT_SECONDS)
 
     async def _exit(self, seconds: float) -> None:
         given_up = time.monotonic() + seconds
@@ -221,28 +226,6 @@ class Worker:
     def _kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of zombies
             os.killpg(self.process.pid, signal.SIGKILL)
-
-
-def _relay_output(pipe: int, resources: ExitStack) -> None:
-    """Through sys.stderr, what a worker prints reaches a notebook, and spares the live panel."""
-    loop, decoder = asyncio.get_running_loop(), codecs.getincrementaldecoder("utf-8")("replace")
-
-    def relay() -> None:
-        with suppress(OSError, UnicodeError):
-            if data := os.read(pipe, 2**16):
-                sys.stderr.write(decoder.decode(data))
-            else:
-                loop.remove_reader(pipe)
-
-    os.set_blocking(pipe, False)
-    loop.add_reader(pipe, relay)
-    resources.callback(loop.remove_reader, pipe)
-    resources.callback(relay)
-
-
-def _finish(future: asyncio.Future[Ending], ending: Ending) -> None:
-    if not future.done():
-        future.set_result(ending)
 
 
 def _fail(

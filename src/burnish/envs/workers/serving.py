@@ -11,17 +11,17 @@ import signal
 import socket
 import subprocess
 import sys
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from traceback import StackSummary
 from typing import Any
 
 from burnish.envs.episode import Ending, Fault, Question, run_episode
 from burnish.envs.loaded import Contents
 from burnish.envs.loader import load_environment
 from burnish.envs.user_code import blaming
-from burnish.envs.workers.clock import Account, Clock, current_account
+from burnish.envs.workers.clock import Account, Clock, awaiting, current_account
 from burnish.envs.workers.sealing import seal, unseal
 from burnish.envs.workers.wire import Marker, Orders, receive, send
 from burnish.errors import BurnishError, user_frames, user_traceback
@@ -73,9 +73,10 @@ def _load(orders: Orders) -> tuple[Environment, Contents | None]:
 
 
 async def _report(connection: socket.socket, error: BurnishError) -> None:
-    reader, writer = await asyncio.open_connection(sock=connection)
+    _, writer = await asyncio.open_connection(sock=connection)
     send(writer, "refused", error)
-    await receive(reader)
+    writer.close()
+    await writer.wait_closed()
 
 
 class _Server:
@@ -86,7 +87,7 @@ class _Server:
         self._calls = itertools.count()
 
     async def serve(self, connection: socket.socket, contents: Contents | None) -> None:
-        loop = asyncio.get_running_loop()
+        loop = self._loop = asyncio.get_running_loop()
         loop.set_task_factory(self._clock.create_task)
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         reader, self._writer = await asyncio.open_connection(sock=connection)
@@ -96,6 +97,10 @@ class _Server:
         while message := await receive(reader):
             handlers[message[0]](*message[1:])
         watching.cancel()
+        self._clock.mark_leaving()
+        for number in list(self._episodes):
+            self._stop(number)
+        await asyncio.gather(*self._episodes.values(), return_exceptions=True)
 
     def _start(self, number: int, task: Task) -> None:
         account = self._clock.accounts[number] = Account(number)
@@ -110,24 +115,32 @@ class _Server:
             waiter.set_result(reply)
 
     def _stop(self, number: int) -> None:
-        if self._clock.accounts.pop(number, None):
+        """Cancels only once, so that the episode's cleanup can finish."""
+        if (account := self._clock.accounts.get(number)) and not account.stopped:
+            account.stopped = True
             self._episodes[number].cancel()
 
     async def _play(self, account: Account, task: Task) -> Ending:
-        async def ask(question: Question) -> Reply:
-            if account.episode not in self._clock.accounts:
-                raise asyncio.CancelledError  # the episode has ended, and its code ignored that
-            call = next(self._calls)
-            self._replies[call] = asyncio.get_running_loop().create_future()
-            account.questions += 1
-            try:
-                send(self._writer, "ask", account.episode, call, question)
-                return await self._replies[call]
-            finally:
-                account.questions -= 1
-                del self._replies[call]
+        return await run_episode(self._environment, unseal(task), partial(self._ask, account))
 
-        return await run_episode(self._environment, unseal(task), ask)
+    async def _ask(self, account: Account, question: Question) -> Reply:
+        if asyncio.get_running_loop() is not self._loop:  # a thread of the episode has its own
+            asking = asyncio.run_coroutine_threadsafe(self._ask(account, question), self._loop)
+            return await asyncio.wrap_future(asking)
+        if account.stopped:
+            raise asyncio.CancelledError
+        call = next(self._calls)
+        self._replies[call] = self._loop.create_future()
+        account.questions += 1
+        try:
+            send(self._writer, "ask", account.episode, call, question)
+            return await self._replies[call]
+        except asyncio.CancelledError:
+            send(self._writer, "withdraw", account.episode, call)
+            raise
+        finally:
+            account.questions -= 1
+            del self._replies[call]
 
     def _finished(self, account: Account, episode: asyncio.Task[Ending]) -> None:
         del self._episodes[account.episode]
@@ -137,6 +150,7 @@ class _Server:
             self._end(account, Fault("crash", user_traceback(error)))
 
     def _end(self, account: Account, ending: Ending) -> None:
+        account.stopped = True
         if self._clock.accounts.pop(account.episode, None):
             send(self._writer, "end", account.episode, ending, account.blocked, account.computed)
 
@@ -145,17 +159,8 @@ class _Server:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._clock.settle()
-            for account in list(self._clock.accounts.values()):
+            for number, account in list(self._clock.accounts.items()):
                 if account.seconds > self._clock.deadline:
-                    self._end(account, Fault("hang", _awaiting(self._episodes[account.episode])))
-                    self._episodes[account.episode].cancel()
-
-
-def _awaiting(task: asyncio.Task[Any]) -> str:
-    """The stack of coroutines in which a task waits."""
-    frames = []
-    coroutine: Any = task.get_coro()
-    while frame := getattr(coroutine, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
-        coroutine = coroutine.cr_await
-    return user_frames(traceback.StackSummary.extract(iter(frames)))
+                    lines = ((frame, frame.f_lineno) for frame in awaiting(self._episodes[number]))
+                    self._stop(number)
+                    self._end(account, Fault("hang", user_frames(StackSummary.extract(lines))))
