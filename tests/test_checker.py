@@ -105,6 +105,13 @@ def test_a_seeded_noisy_scorer_is_random_and_no_leak(project):
     assert check("data") == ("fail", {"random-reward"})
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_judge_that_slips_now_and_then_does_not_fail(project, seed):
+    slips = "def reward(task, reply): return (reply == task.output) != (random.random() < 0.08)"
+    project.write("data/environment.py", f"import random\nrandom.seed({seed})\n{slips}")
+    assert check("data")[0] != "fail"
+
+
 def test_a_hang_on_one_task_is_a_warning_and_on_all_a_failure(project):
     project.reward(
         "__import__('time').sleep(99 * (task.output == '11')) or float(reply == task.output)"

@@ -107,7 +107,8 @@ class TwoTurns:
     async def run(self, task, policy):
         first = await policy(asked := [{"role": "user", "content": task.input}])
         second = await policy([*asked, first.message, {"role": "user", "content": "LOUDER"}])
-        low, high = sum(map(str.islower, first.text[:6])) / 6, sum(map(str.isupper, second.text[:6])) / 6
+        low = sum(map(str.islower, first.text[:6])) / 6
+        high = sum(map(str.isupper, second.text[:6])) / 6
         return Reward(1.0, {"low": low, "high": high}, [low, high])
 
 def load_environment():

@@ -141,16 +141,20 @@ def test_a_question_that_the_episode_gave_up_on_is_withdrawn(project):
             answered.append(turn)
             return await super()._reply(question, turn)
 
-    body = (
-        "await asyncio.wait([asking := asyncio.create_task(policy([reply.message]))], timeout=0.01)"
-    )
-    write(project, f"{body}\nasking.cancel()\nawait asyncio.sleep(1.5)")
+    body = """
+    asking = asyncio.create_task(policy([reply.message]))
+    await asyncio.sleep(0.01)
+    asking.cancel()
+    await asyncio.sleep(1.5)
+    """
+    write(project, body)
     play(project, respondent=SlowSecondTime)
     assert answered == [0] * 12
 
 
 def test_cleanup_finishes_in_episodes_that_are_ended_early(project):
-    code = ENVIRONMENT.format(body="").replace("async def run", "async def play") + textwrap.dedent("""
+    code = ENVIRONMENT.format(body="").replace("async def run", "async def play")
+    code += textwrap.dedent("""
         async def run(self, task, policy):
             Path(f"box {task.input}").touch()
             try:

@@ -8,7 +8,7 @@ from statistics import pstdev
 
 from burnish.checker.findings import Finding, Severity
 from burnish.checker.scripts import GOLD, JUNK
-from burnish.checker.trials import Bench, Trial
+from burnish.checker.trials import Bench, Probe, Trial
 from burnish.envs.host import Host
 
 RECHECKED, REPEATS, ENOUGH_REPEATS = 6, 12, 6
@@ -52,7 +52,8 @@ async def replay(
         again = await bench.play_in_turn(probes, host)
         repeats = await bench.play_in_turn([by_itself.probe] * REPEATS, host)
     repeatable = list(map(_seen, alone)) == list(map(_seen, again))
-    if not (repeatable and len(repeats) >= ENOUGH_REPEATS and _drifts(repeats)):
+    is_steady = repeatable and len(repeats) >= ENOUGH_REPEATS and _drifts(repeats)
+    if not (is_steady and await _differs_again(bench, probes, by_itself)):
         return Noise([among_others, by_itself, *repeats])
     reshaped = _shape(among_others) != _shape(by_itself)
     severity: Severity = "fail" if reshaped or among_others.score != by_itself.score else "warn"
@@ -65,6 +66,15 @@ async def replay(
         "of run(), and not on self, in a global or in a default argument.",
         {"among other episodes": among_others.score, "in a new worker": by_itself.score},
     )
+
+
+async def _differs_again(bench: Bench, probes: list[Probe], by_itself: Trial) -> bool:
+    """A leak shows whenever the episode is among others, and a scorer's rare slip does not."""
+    crowd = [by_itself.probe, *(probe for probe in probes if probe is not by_itself.probe)][:3]
+    for _ in range(3):
+        if _seen(by_itself) in map(_seen, (await bench.play(crowd))[:1]):
+            return False
+    return True
 
 
 async def _unsteady(bench: Bench, trials: Sequence[Trial]) -> list[Trial]:

@@ -119,8 +119,8 @@ def _flat(cards: list[Card]) -> Finding:
             "fail",
             "Every reply scores 0, the gold answer included.",
             "Look for a comparison of unlike types, a wrong field or a swallowed error. If the "
-            "scorer wants a special form, write the outputs in that form. If an output is no reply, but "
-            "only something to check replies by, move it to the metadata.",
+            "scorer wants a special form, write the outputs in that form. If an output is no "
+            "reply, but only something to check replies by, move it to the metadata.",
         )
     per_turn = any(
         isinstance(t.ending, Reward) and t.ending.per_turn for t in cards[0].trials.values()
