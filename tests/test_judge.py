@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 import traceback
+from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -88,8 +89,9 @@ def drops_the_connection(handler, request):
 def trickles(handler, request):
     handler.send_response(200)
     handler.end_headers()
-    while not handler.server.closing.wait(0.02):
-        handler.wfile.write(b" ")
+    with suppress(ConnectionError):  # the judge hangs up
+        while not handler.server.closing.wait(0.02):
+            handler.wfile.write(b" ")
 
 
 def label_in(request):
