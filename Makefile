@@ -8,6 +8,7 @@ demo: .venv/.installed
 	$(BIN)/burnish train examples/demo.toml
 
 test: .venv/.installed
+	$(BIN)/python -m compileall -q src  # once, and not in every process that the tests start
 	$(BIN)/pytest -q
 
 lint: .venv/.installed

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish.api.blocking import interruptible, run_blocking
 from burnish.checker.check import Check
@@ -24,8 +24,10 @@ from burnish.envs.loader import Spec, locate
 from burnish.envs.requirements import check_requirements
 from burnish.envs.workers.pool import WorkerPool
 from burnish.errors import InputError, RunError
-from burnish.training.job import Job
-from burnish.training.progress import Progress
+
+if TYPE_CHECKING:
+    from burnish.training.job import Job
+    from burnish.training.progress import Progress
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -119,7 +121,7 @@ class Checked(NamedTuple):
     turns: int  # that an episode takes, on average
 
 
-async def check_before_training(job: Job, progress: Progress) -> Checked:
+async def check_before_training(job: "Job", progress: "Progress") -> Checked:
     check = _check_of(job.config, job.spec, job.host, job.environment, SHORT, is_config=True)
     report = await check.run()
     if report.status == "fail":

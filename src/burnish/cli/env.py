@@ -7,10 +7,8 @@ from typing import Annotated
 
 import typer
 
-from burnish.api.checking import check_environment
 from burnish.api.scaffolding import Kind, setup_environment
 from burnish.cli.output import JsonFlag, print_json, reporting_errors
-from burnish.config.source import parse_override
 from burnish.display.text import write
 from burnish.errors import InputError
 
@@ -49,6 +47,9 @@ def test(
     as_json: JsonFlag = False,
 ) -> None:
     """Play gold and wrong answers, and report what would spoil training. Loads no model."""
+    from burnish.api.checking import check_environment
+    from burnish.config.source import parse_override
+
     with reporting_errors("Stopped."):
         try:
             parsed = dict(map(parse_override, params or []))

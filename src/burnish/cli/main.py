@@ -1,21 +1,15 @@
-"""The `burnish` command."""
+"""The `burnish` command. Each subcommand imports what it needs, so that the others start fast."""
 
 import os
 import signal
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from burnish.api import chatting
-from burnish.api.training import carry_out
 from burnish.cli import env
-from burnish.cli.conversation import converse
 from burnish.cli.output import JsonFlag, print_json, reporting_errors
-from burnish.config.source import parse_override
-from burnish.display.reports import show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(env.app, name="env")
@@ -23,6 +17,8 @@ app.add_typer(env.app, name="env")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"burnish {version('burnish')}")
         raise typer.Exit
 
@@ -52,6 +48,10 @@ def train(
     as_json: JsonFlag = False,
 ) -> None:
     """Train or resume a run, and say whether the model got better."""
+    from burnish.api.training import carry_out
+    from burnish.config.source import parse_override
+    from burnish.display.reports import show
+
     with reporting_errors("Stopped. The same command resumes the run."):
         overrides = dict(map(parse_override, assignments or []))
         if as_json:
@@ -70,6 +70,9 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
 ) -> None:
     """Talk to a trained model. Each line is a message, and /new starts afresh."""
+    from burnish.api import chatting
+    from burnish.cli.conversation import converse
+
     with reporting_errors("Stopped."):
         converse(chatting.chat(run, system=system, temperature=temperature, max_tokens=max_tokens))
 

@@ -3,20 +3,22 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import BaseModel
 
 from burnish.display.text import write
 from burnish.errors import BurnishError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print the result as JSON, and progress on stderr.")
 ]
 
 
-def print_json(result: BaseModel) -> None:
+def print_json(result: "BaseModel") -> None:
     sys.stdout.buffer.write(result.model_dump_json().encode() + b"\n")
 
 

@@ -71,7 +71,8 @@ def rank_placements(shape: Architecture, device: str, dtype: str, kernel: str) -
             key="compute.dtype" if kernel == "auto" else "compute.kernel",
             mend="Set both to 'auto'.",
         )
-    if len(allowed) == 1:
+    too_large = shape.parameters * torch.bfloat16.itemsize > free_memory(device)
+    if len(allowed) == 1 or too_large:  # which is about to be refused, and should be so quickly
         return allowed
     probe = sorted([_SMALLEST_PROBE, (2 * shape.mlp_width, shape.width), _LARGEST_PROBE])[1]
 
