@@ -79,8 +79,11 @@ def _tools(stock: dict[str, str], asked: list[str]) -> Row:
     return {"input": _question(thing), "output": gold, "metadata": {"stock": stock, "asked": thing}}
 
 
+_TOO_SMALL = """
+# GRPO can only reward what a model tries, and one this small seldom calls a tool untaught.
+# Use sft.toml for it, or choose a larger model."""
 _KINDS = {
     "single-turn": (_single_turn, 16, "max_steps = 30"),
     "multi-turn": (_multi_turn, 16, 'max_steps = 30\ncredit_assignment = "per_turn"'),
-    "tools": (_tools, 48, "max_steps = 30"),
+    "tools": (_tools, 48, f"max_steps = 30\n{_TOO_SMALL}"),
 }
