@@ -13,7 +13,7 @@ from burnish.envs.foreign.trl import TrlRewards
 from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
 from burnish.envs.params import DATA_PARAMS, check_text_params
 from burnish.envs.single_turn import Scorer, SingleTurn
-from burnish.envs.user_code import blaming, code_digest, event_loop_hidden, import_environment
+from burnish.envs.user_code import blaming, event_loop_hidden, import_environment
 from burnish.errors import InputError
 from burnish.types import Reply, Task
 
@@ -56,11 +56,7 @@ def _from_factory(factory: Factory, params: Mapping[str, Any]) -> LoadedEnvironm
     with blaming(path, "load_environment()"):
         # Every worker asks for the tasks, since run() may rely on what tasks() sets up.
         contents = contents_of(
-            environment,
-            str(path),
-            path.name,
-            code_digest=code_digest(path),
-            warnings=list(factory.warnings(params)),
+            environment, str(path), path.name, warnings=list(factory.warnings(params))
         )
     return LoadedEnvironment(environment, lambda: contents)
 
@@ -83,7 +79,6 @@ def _from_scorer(
             environment,
             str(path),
             f"{dataset().describe()}, scored by {path.name}",
-            code_digest=code_digest(path),
             system=environment.system,
             warnings=[*dataset().warnings(), *warnings],
         )

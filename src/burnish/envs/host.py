@@ -4,14 +4,18 @@ import asyncio
 import copy
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 from burnish.config.schema import EnvironmentConfig
 from burnish.envs.episode import Ending, Question, run_episode
+from burnish.envs.frozen.snapshot import COPY_RULES, read_from_outside
 from burnish.envs.loaded import Contents
 from burnish.envs.loader import Spec, load_environment
 from burnish.envs.respondent import Respondent
 from burnish.envs.workers.pool import WorkerPool
+from burnish.errors import InputError
 from burnish.types import Environment, Reply, Task
 
 
@@ -45,11 +49,28 @@ class LocalHost:
 
 @asynccontextmanager
 async def open_host(
-    spec: Spec, settings: EnvironmentConfig, seed: int = 0
+    spec: Spec, settings: EnvironmentConfig, seed: int = 0, contents: Contents | None = None
 ) -> AsyncIterator[tuple[Host, Contents]]:
+    """Given a run's stored `contents`, it loads the environment without asking for its tasks."""
     if spec.needs_workers:
         async with WorkerPool(spec, settings.timeout_seconds, settings.workers, seed) as pool:
-            yield pool, await pool.contents()
+            yield pool, await _start(pool, spec, contents)
     else:
         loaded = load_environment(spec)
-        yield LocalHost(loaded.environment), loaded.contents()
+        yield LocalHost(loaded.environment), contents or loaded.contents()
+
+
+async def _start(pool: WorkerPool, spec: Spec, stored: Contents | None) -> Contents:
+    run = spec.frozen_in if spec.kind == "code" else None
+    try:
+        found = await pool.contents(only_usage=stored is not None)
+    except InputError as error:
+        error.mend += f" {COPY_RULES}" if run else ""
+        raise
+    contents = stored or found
+    # Only loading the copy shows which files the code finds by a path that does not move with it.
+    outside = [
+        path for path in map(Path, found.usage.files) if run and not path.is_relative_to(run)
+    ]
+    more = [line for line in read_from_outside(outside) if line not in contents.warnings]
+    return replace(contents, warnings=[*contents.warnings, *more])

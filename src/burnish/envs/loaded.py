@@ -9,16 +9,24 @@ from burnish.types import Environment, Task
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What loading needed of the user's own files."""
+
+    files: list[str] = field(default_factory=list)
+    import_roots: list[str] = field(default_factory=list)  # the folders that gave modules
+
+
+@dataclass(frozen=True)
 class Contents:
     """What the trainer knows of an environment, without running its code."""
 
     train: list[Task]
     dev: list[Task]
     description: str
-    code_digest: str | None = None
     system: str | None = None  # the `system` param, where Burnish itself applies it
     reward_chosen: bool = True  # false where exact match is only the default
     warnings: list[str] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
 
 
 @dataclass(frozen=True)

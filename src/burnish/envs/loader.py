@@ -15,7 +15,7 @@ from burnish.envs.foreign import reasoning_gym
 from burnish.envs.from_code import from_code
 from burnish.envs.git_address import git_address
 from burnish.envs.loaded import LoadedEnvironment, contents_of
-from burnish.envs.no_code import from_data, from_hub
+from burnish.envs.no_code import from_data, from_hub, from_run
 from burnish.envs.params import check_params
 from burnish.envs.user_code import CODE_FILE
 from burnish.errors import InputError, suggest
@@ -32,6 +32,8 @@ class Spec:
     params: dict[str, Any]
     commit: str | None = None  # of a source that was fetched
     name: str = "run"  # for a run that is given no other
+    frozen_in: str | None = None  # the run's folder, if it is loaded from there
+    import_roots: tuple[str, ...] = ()  # copies of what was on sys.path when it was frozen
 
     @property
     def needs_workers(self) -> bool:
@@ -71,6 +73,8 @@ def locate(id_: str, params: Mapping[str, Any], root: Path, commit: str | None =
 def load_environment(spec: Spec) -> LoadedEnvironment:
     if spec.kind == "code":
         return from_code(Path(spec.target), spec.params)
+    if spec.kind in ("data", "hub") and spec.frozen_in:
+        return from_run(Path(spec.frozen_in), spec.params)
     if spec.kind == "data":
         return from_data(Path(spec.target), spec.params)
     if spec.kind == "hub":

@@ -1,12 +1,13 @@
 """An environment made of data and a stock reward."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from burnish.envs.data.dataset import Dataset
-from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
+from burnish.envs.frozen.tasks import SPLITS, stored_tasks, tasks_file
+from burnish.envs.loaded import Contents, LoadedEnvironment, Usage, contents_of
 from burnish.envs.params import DATA_PARAMS, check_text_params
 from burnish.envs.rewards.maths import math_answer, require_math_verify
 from burnish.envs.rewards.stock import (
@@ -33,6 +34,20 @@ def from_hub(id: str, commit: str, params: Mapping[str, Any]) -> LoadedEnvironme
     return _with_stock_reward(partial(Dataset.from_hub, id, commit), id, params)
 
 
+def from_run(folder: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
+    """From the tasks that a run has stored, which were checked then. Only 'choice' reads them."""
+
+    def tasks(split: str) -> list[Task]:
+        return stored_tasks(tasks_file(folder, split)) if split in SPLITS else []
+
+    answers = (
+        gold_answer(t.output) for split in SPLITS for t in tasks(split) if not _gold_calls(t)
+    )
+    environment = _scored(tasks, answers, params)
+    describe = partial(contents_of, environment, str(folder), "the run's tasks")
+    return LoadedEnvironment(environment, partial(describe, system=environment.system))
+
+
 def _with_stock_reward(
     read_columns: Callable[[str | None, str | None], Dataset],
     source: Path | str,
@@ -48,20 +63,10 @@ def _with_stock_reward(
         )
     dataset = cache(lambda: read_columns(params.get("input"), params.get("output")))
     answers = cache(lambda: _checked_answers(dataset(), name))
-    reward: Callable[[Task, str], float]
-    if name == "math":
-        # It runs in workers, and all but one of them can score without reading the data.
-        require_math_verify()
-        reward = math_answer
-    else:
-        reward = partial(same_answer, stock_reader(name, answers()))
-
-    def score(task: Task, reply: Reply) -> float:
-        if (wanted := _gold_calls(task)) or reply.tool_calls:
-            return same_calls(reply.tool_calls, wanted)
-        return reward(task, reply.text)
-
-    environment = SingleTurn(lambda split: dataset().tasks(split), score, params.get("system"))
+    # 'math' runs in workers, and all but one of them can score without reading the data.
+    environment = _scored(
+        lambda split: dataset().tasks(split), () if name == "math" else answers(), params
+    )
 
     @cache
     def contents() -> Contents:
@@ -73,9 +78,28 @@ def _with_stock_reward(
             system=environment.system,
             reward_chosen=chosen,
             warnings=[*dataset().warnings(), *([] if chosen else _better_rewards(source, gold))],
+            usage=Usage(dataset().files),
         )
 
     return LoadedEnvironment(environment, contents)
+
+
+def _scored(
+    tasks: Callable[[str], Sequence[Task]], answers: Iterable[str], params: Mapping[str, Any]
+) -> SingleTurn:
+    reward: Callable[[Task, str], float]
+    if (name := params.get("reward", "exact")) == "math":
+        require_math_verify()
+        reward = math_answer
+    else:
+        reward = partial(same_answer, stock_reader(name, answers))
+
+    def score(task: Task, reply: Reply) -> float:
+        if (wanted := _gold_calls(task)) or reply.tool_calls:
+            return same_calls(reply.tool_calls, wanted)
+        return reward(task, reply.text)
+
+    return SingleTurn(tasks, score, params.get("system"))
 
 
 def _checked_answers(dataset: Dataset, name: str) -> list[str]:

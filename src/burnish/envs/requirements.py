@@ -10,12 +10,14 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from burnish.envs.git_address import has_credentials
 from burnish.errors import InputError, shorten
+from burnish.redaction import protect
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 def check_requirements(pip: Sequence[str], secrets: Sequence[str]) -> None:
     """Reports all that is lacking at once. It installs nothing, and never shows a secret."""
+    protect(secrets)
     unmet = {line: why for line in pip if (why := next(_shortfalls(_parsed(line)), None))}
     unset = [name for name in dict.fromkeys(secrets) if not os.environ.get(_variable(name))]
     if not unmet and not unset:

@@ -1,7 +1,6 @@
 """Imports a user's environment.py, with its sibling modules."""
 
 import asyncio
-import hashlib
 import importlib
 import sys
 from collections.abc import Iterator
@@ -50,7 +49,8 @@ def import_environment(path: Path) -> ModuleType:
     _siblings.extend({entry.stem for entry in folder.iterdir()} - known)
     # Under its own name if that is free, so that multiprocessing can import it again.
     name = path.stem if path.stem in _siblings else _MODULE
-    module = sys.modules[name] = ModuleType(name)
+    # A stored task may know it by the other name.
+    module = sys.modules[name] = sys.modules[_MODULE] = ModuleType(name)
     module.__file__ = str(folder / path.name)
     with blaming(path, f"Importing {path.name}"):
         exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
@@ -61,11 +61,6 @@ def source_code(path: Path) -> list[bytes]:
     """Of the environment that was imported last, with the siblings that it has imported."""
     siblings = [file for _, file in sorted(_imported_siblings().items())]
     return [file.read_bytes() for file in dict.fromkeys([path.resolve(), *siblings])]
-
-
-def code_digest(path: Path, also: str = "") -> str:
-    """`also` is text that shapes episodes as the code does."""
-    return hashlib.sha256(b"".join([*source_code(path), also.encode()])).hexdigest()
 
 
 @contextmanager

@@ -26,6 +26,7 @@ _LIKE_MESSAGES = tuple(f"[{{{q}{key}{q}" for key in ("role", "content", "from") 
 @dataclass
 class Dataset:
     splits: dict[str, list[Task]] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
     _description: str = ""
     _notes: list[str] = field(default_factory=list)
 
@@ -34,7 +35,7 @@ class Dataset:
         candidates = data_files(path)
         files = split_files(path, candidates) if path.is_dir() else {"train": path}
         used = " and ".join(file.name for split, file in files.items() if split != "test")
-        dataset = cls(_description=used)
+        dataset = cls(files=[str(file) for file in files.values()], _description=used)
         unread = [f.name for f in candidates if f not in files.values() and f.suffix != ".json"]
         dataset._pass_over(unread, "files")
         for split, file in files.items():

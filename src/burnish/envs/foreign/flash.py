@@ -18,7 +18,7 @@ from burnish.envs.foreign.flash_episode import Hooks, example_of
 from burnish.envs.foreign.shared import RowTask, row_of
 from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
 from burnish.envs.params import check_text_params
-from burnish.envs.user_code import blaming, code_digest, import_environment, source_code
+from burnish.envs.user_code import blaming, import_environment, source_code
 from burnish.errors import InputError, shorten
 from burnish.types import Policy, Reward, Task
 
@@ -87,7 +87,7 @@ def from_flash(
         with blaming(path, "Reading the dataset"):
             found = contents_of(environment, str(path), f"{path.name} (Flash, {kind})")
         warnings = [*factory.warnings(params, FLASH_PARAMS), *environment.gold_failures[:1]]
-        return replace(found, code_digest=code_digest(path, contract), warnings=warnings)
+        return replace(found, warnings=warnings)
 
     return LoadedEnvironment(environment, contents)
 

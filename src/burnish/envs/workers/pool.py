@@ -48,10 +48,9 @@ class WorkerPool:
             life.cancel()
         await asyncio.gather(*lives, return_exceptions=True)
 
-    async def contents(self) -> Contents:
-        worker = self._add(wants_contents=True)
+    async def contents(self, only_usage: bool = False) -> Contents:
+        worker = self._add(wants_contents=not only_usage)
         contents = await worker.loaded()
-        assert contents
         self._has_loaded = True
         with suppress(psutil.Error):
             held = psutil.Process(worker.process.pid).memory_info().rss

@@ -58,12 +58,12 @@ class Worker:
         """`on_cost` hears for how long each episode blocked the worker, and computed."""
         self._orders, self._on_cost = orders, on_cost
         self._numbers = itertools.count()
-        self._loaded: asyncio.Future[Contents | None] = asyncio.get_running_loop().create_future()
+        self._loaded: asyncio.Future[Contents] = asyncio.get_running_loop().create_future()
         self.episodes: dict[int, _Episode] = {}
         self.usable, self.has_loaded = True, False
         self.life = asyncio.create_task(self._live())
 
-    async def loaded(self) -> Contents | None:
+    async def loaded(self) -> Contents:
         return await asyncio.shield(self._loaded)
 
     async def play(self, task: Task, respondent: Respondent) -> Ending:
@@ -228,9 +228,7 @@ class Worker:
             os.killpg(self.process.pid, signal.SIGKILL)
 
 
-def _fail(
-    future: "asyncio.Future[Ending] | asyncio.Future[Contents | None]", error: Exception
-) -> None:
+def _fail(future: "asyncio.Future[Ending] | asyncio.Future[Contents]", error: Exception) -> None:
     if not future.done():
         future.set_exception(error)
         future.exception()  # nobody may be waiting any more, and asyncio would log that

@@ -14,6 +14,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from traceback import StackSummary
 from typing import Any
 
@@ -23,6 +24,7 @@ from burnish.envs.loader import load_environment
 from burnish.envs.user_code import blaming
 from burnish.envs.workers.clock import Account, Clock, awaiting, current_account
 from burnish.envs.workers.sealing import seal, unseal
+from burnish.envs.workers.usage import Watcher
 from burnish.envs.workers.wire import Marker, Orders, receive, send
 from burnish.errors import BurnishError, user_frames, user_traceback
 from burnish.types import Environment, Reply, Task
@@ -59,17 +61,19 @@ def _start_guardian() -> "subprocess.Popen[bytes]":
     return guardian
 
 
-def _load(orders: Orders) -> tuple[Environment, Contents | None]:
-    sys.argv = [orders.spec.target]
+def _load(orders: Orders) -> tuple[Environment, Contents]:
+    spec = orders.spec
+    sys.argv = [spec.target]
+    sys.path[:0] = spec.import_roots
+    watcher = Watcher(Path(spec.target)) if spec.kind == "code" else None
     random.seed(0)  # so that generated tasks are the same in every worker, and after a resume
-    with blaming(orders.spec.target, "Loading the environment"):
-        loaded = load_environment(orders.spec)
-        contents = loaded.contents() if orders.wants_contents else None
+    with blaming(spec.target, "Loading the environment"):
+        loaded = load_environment(spec)
+        contents = loaded.contents() if orders.wants_contents else Contents([], [], "")
     random.seed(f"{random.random()} {orders.seed}")  # but chance in episodes differs
-    if contents:
-        train, dev = (list(map(seal, tasks)) for tasks in (contents.train, contents.dev))
-        contents = replace(contents, train=train, dev=dev)
-    return loaded.environment, contents
+    usage = watcher.stop() if watcher else contents.usage
+    train, dev = (list(map(seal, tasks)) for tasks in (contents.train, contents.dev))
+    return loaded.environment, replace(contents, train=train, dev=dev, usage=usage)
 
 
 async def _report(connection: socket.socket, error: BurnishError) -> None:
@@ -86,7 +90,7 @@ class _Server:
         self._replies: dict[int, asyncio.Future[Reply]] = {}
         self._calls = itertools.count()
 
-    async def serve(self, connection: socket.socket, contents: Contents | None) -> None:
+    async def serve(self, connection: socket.socket, contents: Contents) -> None:
         loop = self._loop = asyncio.get_running_loop()
         loop.set_task_factory(self._clock.create_task)
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
