@@ -230,7 +230,7 @@ ABOVE = """
 sys.path.insert(0, str(HERE.parent))
 import common
 def score(task):
-    import late
+    import json, plain.late as late
     from shared import part
     return common.N + late.N + part.N
 """
@@ -241,7 +241,7 @@ def files_above():
     return {
         "envs/quiz/environment.py": game(ABOVE, tasks),
         "envs/common.py": "N = 1",
-        "envs/late.py": "N = 2",
+        "envs/plain/late.py": "N = 2",
         "envs/shared/__init__.py": "",
         "envs/shared/part.py": "N = 4",
         "data/train.jsonl": ROWS,

@@ -13,7 +13,7 @@ from typing import Any
 from burnish.envs.loaded import Usage
 
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND
-_IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
+_IMPORT = re.compile(rb"^[ \t]*(?:from +(\w[\w.]*) +)?import +([\w., ]+)", re.MULTILINE)
 _INSTALLED = ("site-packages", "dist-packages", "__pycache__", ".egg-info", ".dist-info")
 _SYSTEM = ("/dev", "/etc", "/lib", "/proc", "/sys", "/usr/lib", "/usr/share", "/private/etc")
 
@@ -56,13 +56,10 @@ class Watcher:
         """Modules that an import within a function names, which may first run in an episode."""
         modules: dict[str, str] = {}
         for path in (path for path in waiting if path.endswith(".py")):
-            with suppress(OSError):
-                for name in map(bytes.decode, _IMPORT.findall(Path(path).read_bytes())):
-                    known = name in sys.modules or name in modules
-                    spec = None if known else PathFinder.find_spec(name)
-                    if spec and spec.origin and self._is_theirs(_absolute(spec.origin)):
-                        modules[name] = _absolute(spec.origin)
-                        waiting.append(modules[name])
+            for name, file in _named_in(Path(path)):
+                if name not in sys.modules and name not in modules and self._is_theirs(file):
+                    modules[name] = file
+                    waiting.append(file)
         return modules
 
     def _is_theirs(self, path: str) -> bool:
@@ -74,6 +71,21 @@ class Watcher:
         # What is hidden outside the folder is a library's cache or settings.
         hidden = any(part.startswith(".") for part in parts if part not in ("..", ".env"))
         return parts[0] != ".." or not hidden
+
+
+def _named_in(code: Path) -> Iterator[tuple[str, str]]:
+    """(module, a file that may be it), for each level of each import. Nothing is imported."""
+    with suppress(OSError):
+        for package, names in _IMPORT.findall(code.read_bytes()):
+            for name in re.findall(rb"(?:^|,) *(\w[\w.]*)", names):
+                top, *rest = b".".join(filter(None, (package, name))).decode().split(".")
+                if not (spec := PathFinder.find_spec(top)):
+                    continue
+                yield top, _absolute(spec.origin or "")
+                for folder in spec.submodule_search_locations or ():
+                    for parts in (rest[: depth + 1] for depth in range(len(rest))):
+                        for ending in (".py", "/__init__.py"):
+                            yield ".".join([top, *parts]), _absolute(Path(folder, *parts)) + ending
 
 
 def _absolute(path: Any) -> str:
