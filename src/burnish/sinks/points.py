@@ -57,7 +57,7 @@ class PointReader:
 
 def _numbers(group: str, record: dict[str, Any]) -> dict[str, float]:
     """The prefix keeps a user's name, such as `loss` or `_step`, from meaning anything else."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, value in record.items():
         if isinstance(value, dict):
             numbers |= _numbers(f"{group}/{name}", value)

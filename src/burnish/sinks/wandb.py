@@ -8,6 +8,8 @@ from burnish.redaction import redact
 from burnish.runs.folder import RunFolder
 from burnish.sinks.points import Point
 
+_PROGRESS = "wandb/first-unsent.json"
+
 
 class Sink:
     def __init__(
@@ -18,7 +20,7 @@ class Sink:
         entity: str | None,
         run_name: str | None,
     ) -> None:
-        manifest = run.read("run.json")
+        self._folder, manifest = run, run.read("run.json")
         self._run = init(
             project=project,
             entity=entity,
@@ -41,7 +43,8 @@ class Sink:
         )
         # W&B's own step counts positions, so that a score can follow its step. Charts use ours.
         self._run.define_metric("*", step_metric="step")
-        self._first_unsent = self._run.step
+        # Offline there is no server to ask, and `wandb sync` appends each attempt to the last.
+        self._first_unsent = (run.read(_PROGRESS) or 0) if self._run.offline else self._run.step
         url = self._run.url
         if url and url.startswith("https://"):
             run.write("links.json", {"wandb": url})
@@ -50,7 +53,10 @@ class Sink:
     def send(self, point: Point) -> None:
         if point.position >= self._first_unsent:
             self._run.log({"step": point.step, **point.values}, step=point.position, commit=True)
+            self._first_unsent = point.position + 1
 
     def finish(self, succeeded: bool) -> None:
         self._run.finish(exit_code=0 if succeeded else 1)
         teardown()
+        if not self._run.disabled:
+            self._folder.write(_PROGRESS, self._first_unsent)
