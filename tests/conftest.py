@@ -10,6 +10,8 @@ import transformers
 from hypothesis import settings
 from tiny import ARCHITECTURES, Loaded, save_model
 
+from burnish.api.launching import LAUNCHERS
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
@@ -24,6 +26,18 @@ def private_kernel_cache(tmp_path_factory):
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def runs_in_this_process(request, monkeypatch):
+    """Spares each `burnish.train` a new process's imports. Commands are always supervised."""
+    if "supervised" not in request.fixturenames:
+        monkeypatch.setitem(LAUNCHERS, "local", LAUNCHERS["inline"])
+
+
+@pytest.fixture
+def supervised():
+    """Makes `burnish.train` start a supervisor and a worker, as it does for users."""
 
 
 @pytest.fixture(scope="session")
@@ -73,7 +87,8 @@ class Project:
         )
 
     def lines(self, name="metrics.jsonl", run="job"):
-        text = (self.folder / "runs" / run / name).read_text()
+        path = self.folder / "runs" / run / name
+        text = path.read_text() if path.exists() or name != "metrics.jsonl" else ""
         return [json.loads(line) for line in text.split("\n") if line]
 
     def command(self, *arguments):

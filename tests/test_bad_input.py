@@ -106,7 +106,7 @@ def test_broken_environment_code(project, code, cause):
 
 def test_a_folder_that_is_not_a_run_is_left_alone(project):
     notes = project.write("runs/job/notes.txt", "mine")
-    with pytest.raises(burnish.InputError, match="not a run"):
+    with pytest.raises(burnish.InputError, match="not a Burnish run"):
         burnish.train(project.config, quiet=True)
     assert list(project.folder.glob("runs/**/*.*")) == [notes]
 

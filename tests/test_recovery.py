@@ -36,10 +36,13 @@ def test_an_outage_of_the_reward_loses_no_update(interrupted):
     assert "Resuming after step 6" in (interrupted.run / "log.txt").read_text()
 
 
-def test_an_edit_to_a_module_that_the_environment_imports_is_noticed(interrupted):
-    interrupted.write("data/judge.py", JUDGE.replace("* 100", "* 200"))
-    with pytest.raises(burnish.InputError, match="code has changed"):
-        train(interrupted)
+def test_an_edit_to_a_module_that_the_environment_imports_is_noticed_and_changes_nothing(
+    interrupted,
+):
+    interrupted.write("data/judge.py", "raise SystemExit")
+    verdict = train(interrupted)
+    assert verdict.steps == 9
+    assert "judge.py changed after this run was created" in verdict.warnings[-1]
 
 
 def test_a_reward_that_changed_its_scale_unseen_does_not_pass_for_learning(interrupted):

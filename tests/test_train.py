@@ -40,11 +40,8 @@ def test_sft_learns_and_its_adapter_says_the_same_in_peft_and_in_chat(project):
         "step-30",
         "step-40",
     ]
-    assert [event["state"] for event in project.lines("events.jsonl")] == [
-        "queued",
-        "running",
-        "done",
-    ]
+    events = [event["event"] for event in project.lines("events.jsonl")]
+    assert events == ["submitted", "attempt", "started", "receipt", "ended"]
 
     peft = AutoPeftModelForCausalLM.from_pretrained(verdict.adapter)
     losses = []
@@ -208,9 +205,10 @@ def test_a_finished_run_is_reported_and_a_different_job_cannot_replace_it(projec
     with pytest.raises(burnish.InputError, match="lora_rank was 16, and is now 8"):
         train(project, train__lora_rank=8)
     project.rows("dev", [{"input": "new", "output": "no"}])
-    with pytest.raises(burnish.InputError, match="the data has changed"):
-        train(project)
-    assert len(project.lines("events.jsonl")) == 3
+    again = train(project)
+    assert (again.tuned, again.n) == (verdict.tuned, 12)
+    assert "dev.jsonl changed after this run was created" in again.warnings[-1]
+    assert len(project.lines("events.jsonl")) == 5
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "grpo"])
@@ -274,6 +272,7 @@ def test_automatic_choices_are_recorded(project):
     train(project)
     manifest = json.loads((project.run / "run.json").read_text())
     assert manifest["format"] == 1
+    assert manifest["config"]["compute"].pop("price_per_hour") is None
     assert not {"auto", None} & set(manifest["config"]["compute"].values())
     assert manifest["config"]["train"]["learning_rate"] == 1e-3
 

@@ -40,7 +40,7 @@ def verdict(base, tuned, losses=(2.0, 1.0), gold="yes", default=False):
 
     sides = outcomes(base, losses[0]), outcomes(tuned, losses[1])
     details = {"name": "run", "steps": 1, "adapter": Path(), "warnings": []}
-    return judge(*sides, reward_is_a_default=default, **details)
+    return judge(*sides, reward_is_a_default=default, **details, adapter_step=1)
 
 
 @pytest.mark.parametrize(

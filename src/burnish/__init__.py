@@ -13,6 +13,7 @@ from burnish.types import Environment, Policy, Reply, Reward, Task, ToolCall
 if TYPE_CHECKING:
     from burnish.api.chatting import Chat, chat
     from burnish.api.checking import check_environment
+    from burnish.api.runs import Run, list_runs
     from burnish.api.scaffolding import setup_environment
     from burnish.api.training import train
     from burnish.checker.findings import CheckReport, Finding
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from burnish.envs.rewards.judge import judge
     from burnish.envs.rewards.maths import math_answer
     from burnish.envs.rewards.weighted import weighted
+    from burnish.runs.status import RunStatus
     from burnish.training.preview import Preview
     from burnish.training.verdict import Verdict
 
@@ -34,13 +36,16 @@ __all__ = [
     "Preview",
     "Reply",
     "Reward",
+    "Run",
     "RunError",
+    "RunStatus",
     "Task",
     "ToolCall",
     "Verdict",
     "chat",
     "check_environment",
     "judge",
+    "list_runs",
     "math_answer",
     "read_tasks",
     "setup_environment",
@@ -56,6 +61,9 @@ _MODULES = {
     "CheckReport": "checker.findings",
     "setup_environment": "api.scaffolding",
     "Preview": "training.preview",
+    "Run": "api.runs",
+    "RunStatus": "runs.status",
+    "list_runs": "api.runs",
     "Verdict": "training.verdict",
     "chat": "api.chatting",
     "check_environment": "api.checking",

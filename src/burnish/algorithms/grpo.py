@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from burnish.types import Example, Group, Reward
+from burnish.types import Example, Group, Reward, Rollout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,6 +46,9 @@ class Grpo:
     def examples(self, groups: Sequence[Group]) -> list[Example]:
         return [example for group in groups for example in self._weigh(group)]
 
+    def discards(self, rollout: Rollout) -> bool:
+        return self.mask_truncated and rollout.truncated and rollout.reward is not None
+
     def loss(self, targets: "Targets") -> "Tensor":
         """The policy gradient, with each token weighted by how much likelier it is than sampled."""
         ratio = (targets.logprobs.detach() - targets.recorded).exp().clamp(max=MAX_RATIO)
@@ -55,7 +58,7 @@ class Grpo:
         scored = [
             (rollout, rollout.reward)
             for rollout in group
-            if rollout.reward and not (self.mask_truncated and rollout.truncated)
+            if rollout.reward and not self.discards(rollout)
         ]
         found = advantages([reward for _, reward in scored])
         examples = [Example(rollout, one) for (rollout, _), one in zip(scored, found, strict=True)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from burnish.types import Example, Group
+from burnish.types import Example, Group, Rollout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 class Algorithm(Protocol):
     def examples(self, groups: Sequence[Group]) -> list[Example]:
         """The rollouts worth training on. The rest cost no compute."""
+
+    def discards(self, rollout: Rollout) -> bool:
+        """Whether it is left out of its group although it has a score."""
 
     def loss(self, targets: "Targets") -> "Tensor":
         """The loss of each target."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from burnish.types import Example, Group
+from burnish.types import Example, Group, Rollout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 class Sft:
     def examples(self, groups: Sequence[Group]) -> list[Example]:
         return [Example(rollout) for group in groups for rollout in group]
+
+    def discards(self, rollout: Rollout) -> bool:
+        return False
 
     def loss(self, targets: "Targets") -> "Tensor":
         return -targets.logprobs

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from burnish.api.blocking import interruptible, run_blocking
+from burnish.blocking import interruptible, run_blocking
 from burnish.config.schema import ComputeConfig, TrainConfig
 from burnish.envs.episode import Question
 from burnish.errors import InputError, Unscored

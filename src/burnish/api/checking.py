@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from burnish.api.blocking import interruptible, run_blocking
+from burnish.blocking import interruptible, run_blocking
 from burnish.checker.check import Check
 from burnish.checker.findings import CheckReport, Finding
 from burnish.checker.lengths import find_too_long
@@ -27,7 +27,7 @@ from burnish.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from burnish.training.job import Job
-    from burnish.training.progress import Progress
+    from burnish.training.progress import Say
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -116,12 +116,8 @@ async def _check(config: Config, root: Path, is_config: bool) -> CheckReport:
         return report.with_findings(more)
 
 
-class Checked(NamedTuple):
-    lines: list[str]  # that were shown
-    turns: int  # that an episode takes, on average
-
-
-async def check_before_training(job: "Job", progress: "Progress") -> Checked:
+async def check_before_training(job: "Job", say: "Say") -> int:
+    """Returns the turns that an episode takes, on average."""
     check = _check_of(job.config, job.spec, job.host, job.environment, SHORT, is_config=True)
     report = await check.run()
     if report.status == "fail":
@@ -133,11 +129,11 @@ async def check_before_training(job: "Job", progress: "Progress") -> Checked:
             detail="\n\n".join(failures),
         )
     shown = ("warn", "info") if job.config.algorithm == "grpo" else ("warn",)
-    lines = [f"Checked the environment, with {report.calls} scorer call(s)."]
-    lines += [describe(finding) for finding in report.findings if finding.severity in shown]
-    for line in lines:
-        progress.note(line)
-    return Checked(lines, check.turns)
+    say(f"Checked the environment, with {report.calls} scorer call(s).")
+    for finding in report.findings:
+        if finding.severity in shown:
+            say(describe(finding))
+    return check.turns
 
 
 def _check_of(

@@ -1,19 +1,32 @@
 """`burnish.train`."""
 
+import os
 import sys
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TextIO, overload
 
-from burnish.api.blocking import interruptible, run_blocking
-from burnish.api.checking import Checked, ConfigLike, check_before_training
+from burnish.api.checking import ConfigLike
+from burnish.api.launching import Launching, stored_verdict
+from burnish.api.preparing import create, ended_empty, preview_frozen, preview_new
+from burnish.blocking import run_blocking
 from burnish.config.source import ConfigSource
 from burnish.display.progress import showing_progress
-from burnish.display.reports import opening_lines, show
-from burnish.training.job import Job
+from burnish.display.reports import show
+from burnish.envs.frozen.freezing import edited_sources
+from burnish.envs.loader import locate
+from burnish.errors import InputError, shorten
+from burnish.invocation import command
+from burnish.runs.folder import Record, RunFolder
+from burnish.runs.locks import one_at_a_time
+from burnish.runs.status import RunStatus, status_of
+from burnish.training.amending import amended, describe, differences, different_job, is_free
 from burnish.training.preview import Preview
-from burnish.training.progress import Progress
-from burnish.training.verdict import VERDICT_FILE, Verdict
+from burnish.training.progress import Say
+from burnish.training.verdict import Verdict
+
+Result = Verdict | Preview | RunStatus
 
 
 @overload
@@ -23,6 +36,7 @@ def train(
     name: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     dry_run: Literal[False] = False,
+    detach: Literal[False] = False,
     skip_check: bool = False,
     quiet: bool = False,
 ) -> Verdict: ...
@@ -40,22 +54,38 @@ def train(
 ) -> Preview: ...
 
 
+@overload
+def train(
+    config: ConfigLike,
+    *,
+    name: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    detach: Literal[True],
+    skip_check: bool = False,
+    quiet: bool = False,
+) -> RunStatus: ...
+
+
 def train(
     config: ConfigLike,
     *,
     name: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     dry_run: bool = False,
+    detach: bool = False,
     skip_check: bool = False,
     quiet: bool = False,
-) -> Verdict | Preview:
-    """Train, or resume, the run that a config describes, and say whether the model got better.
+) -> Result:
+    """Train the run that a config describes, and say whether the model got better.
+
+    A run of that name and config is resumed, or followed if it is going, or reported if it is done.
 
     Args:
         config: A TOML file, or a dict of the same shape.
         name: The run's name. By default the file's stem, or for a dict the environment's.
         overrides: Values that replace the config's, such as `{"train.max_steps": 20}`.
         dry_run: Check everything and return the plan, without loading weights or making a run.
+        detach: Return the run's status as soon as it is launched, and leave it going.
         skip_check: Train without checking the environment first.
         quiet: Print nothing.
 
@@ -64,54 +94,126 @@ def train(
         RunError: The environment failed its check, or the run stopped without a usable adapter.
     """
     stream = None if quiet else sys.stdout
-    result = carry_out(config, name, overrides or {}, dry_run, skip_check, stream)
+    result = carry_out(config, name, overrides or {}, Options(dry_run, detach, skip_check), stream)
     if not quiet:
         show(result, sys.stdout)
     return result
+
+
+@dataclass(frozen=True)
+class Options:
+    dry_run: bool
+    detach: bool
+    skip_check: bool
 
 
 def carry_out(
     config: ConfigLike,
     name: str | None,
     overrides: Mapping[str, Any],
-    dry_run: bool,
-    skip_check: bool,
+    options: Options,
     progress_to: TextIO | None,
-) -> Verdict | Preview:
+) -> Result:
+    if options.dry_run and options.detach:
+        raise InputError("A dry run starts nothing that could be detached.", mend="Choose one.")
     source = ConfigSource.read(config, overrides)
-    with source.locating_errors(), showing_progress(progress_to) as progress:
-        return run_blocking(_carry_out(source, name, dry_run, skip_check, progress))
+    with source.locating_errors(), showing_progress(progress_to) as say:
+        request = _Request(source, name, options, say)
+        return request.preview() if options.dry_run else request.train()
 
 
-async def _carry_out(
-    source: ConfigSource, name: str | None, dry_run: bool, skip_check: bool, progress: Progress
-) -> Verdict | Preview:
-    async with AsyncExitStack() as stack:
-        with interruptible():
-            job = await stack.enter_async_context(Job.open(source, name))
-        done = job.earlier and job.run.state() == "done" and job.run.adapter.is_dir()
-        if done and not dry_run and (stored := job.run.read(VERDICT_FILE)):
-            progress.note("This run has finished. To train again, give it another name.")
-            return Verdict.model_validate(stored | {"adapter": job.run.adapter.absolute()})
-        # A resumed run has been through it.
-        checked = None if skip_check or job.earlier else await check_before_training(job, progress)
-        return await _train(job, checked, dry_run, progress)
+class _Request:
+    """Decides what a config means for whatever already has its name."""
 
+    def __init__(self, source: ConfigSource, name: str | None, options: Options, say: Say) -> None:
+        self._source, self._options, self._say = source, options, say
+        self._config = source.load()
+        wanted = self._config.environment
+        if name is None and source.path is None:
+            name = locate(wanted.id, wanted.params, source.folder).name
+        self._run = RunFolder.named(
+            source.path.stem if name is None and source.path else name or ""
+        )
+        self._run.check_not_foreign()
 
-async def _train(
-    job: Job, checked: Checked | None, dry_run: bool, progress: Progress
-) -> Verdict | Preview:
-    with interruptible():
-        progress.note(f"Checking {job.config.model} and the data…")
-        from burnish.model.tuned import TunedModel
-        from burnish.training.plan import make_plan
-        from burnish.training.worker import work
+    def preview(self) -> Preview:
+        run, say = self._run, self._say
+        if self._is_new():
+            return run_blocking(preview_new(self._source, run, self._options.skip_check, say))
+        return run_blocking(preview_frozen(run, self._amended(), self._edits(), say))
 
-        plan = await make_plan(job, checked.turns if checked else 1)
-        preview = Preview.of(plan)
-        if dry_run:
-            return preview
-        opening = opening_lines(preview)
-        progress.note("\n".join(opening))
-        model = TunedModel(plan.source, plan.shape, plan.compute.placement)
-    return await work(plan, model, progress, [*(checked.lines if checked else ()), *opening])
+    def train(self) -> Verdict | RunStatus:
+        run, options = self._run, self._options
+        with Launching(run, self._config, options.detach, self._say) as launching:
+            if self._is_new():
+                with one_at_a_time(run.path):
+                    steps = (options.skip_check, launching.launcher, options.detach, self._say)
+                    claim = self._is_new() and run_blocking(create(self._source, run, *steps))
+                if claim:
+                    return launching.launch(claim)
+            warnings = self._edits()
+            for warning in warnings:
+                self._say(f"warning: {warning}")
+            result = self._go_on(launching)
+        if isinstance(result, Verdict):
+            result.warnings += warnings
+        return result
+
+    def _go_on(self, launching: Launching) -> Verdict | RunStatus:
+        run = self._run
+        self._amended()
+        if verdict := self._finished():
+            self._say("This run has finished. Raise max_steps or epochs to extend it.")
+            return status_of(run) if self._options.detach else verdict
+        if claim := launching.claim():
+            with claim:  # all that was read before it may be out of date
+                if not self._finished():
+                    return launching.launch(claim, self._amended())
+            return self._go_on(launching)
+        if changes := differences(run.manifest(), self._config):
+            raise InputError(
+                f"The run {run.name!r} is going, and cannot change meanwhile:{describe(changes)}",
+                where=str(run.path),
+                mend=f"Wait for it, or stop it first: {command('runs', 'cancel', run.name)}",
+            )
+        return launching.attach()
+
+    def _is_new(self) -> bool:
+        run = self._run
+        if not run.exists():
+            return True
+        changes = differences(run.manifest(), self._config)
+        is_same_job = all(map(is_free, changes)) and not self._edited_files()
+        return not is_same_job and ended_empty(run)
+
+    def _finished(self) -> Verdict | None:
+        """The verdict, unless more is asked for."""
+        verdict, planned = stored_verdict(self._run), self._run.manifest()["steps"]
+        if verdict is None or self._amended()["steps"] == planned:
+            return verdict
+        if verdict.steps < planned:
+            changes = differences(self._run.manifest(), self._config)
+            raise different_job(self._run, changes, "It stopped early, and would do so again. ")
+        return None
+
+    def _amended(self) -> Record:
+        return amended(self._run, self._run.manifest(), self._config, self._source.folder)
+
+    def _edited_files(self) -> list[str]:
+        return edited_sources(self._run.manifest()["environment"], self._run.path, self._place())
+
+    def _place(self) -> Path:
+        return self._source.folder / os.path.expanduser(self._config.environment.id)  # noqa: PTH111
+
+    def _edits(self) -> list[str]:
+        """Warnings. Where the run's own sources are intact, these are another project's."""
+        frozen = self._run.manifest()["environment"]
+        if not (edited := self._edited_files()):
+            return []
+        if not edited_sources(frozen, self._run.path):
+            moved = {"environment.id": (frozen["origin"], self._place().absolute())}
+            raise different_job(self._run, moved)
+        return [
+            f"{shorten(', '.join(edited))} changed after this run was created. The run uses its "
+            "frozen copy. To train on the new version, give it another name, with --name."
+        ]

@@ -1,6 +1,5 @@
 """`burnish env`."""
 
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +10,7 @@ from burnish.api.scaffolding import Kind, setup_environment
 from burnish.cli.output import JsonFlag, print_json, reporting_errors
 from burnish.display.text import write
 from burnish.errors import InputError
+from burnish.invocation import command
 
 app = typer.Typer(no_args_is_help=True, help="Write and check environments.")
 
@@ -24,8 +24,8 @@ def setup(
     with reporting_errors("Stopped."):
         for file in setup_environment(folder, kind=kind):
             write(f"wrote {file}", sys.stdout)
-        grpo, sft = (shlex.quote(str(folder / name)) for name in ("grpo.toml", "sft.toml"))
-        write(f"\nnext  burnish env test {grpo}\n      burnish train {sft}", sys.stdout)
+        write(f"\nnext  {command('env', 'test', folder / 'grpo.toml')}", sys.stdout)
+        write(f"      {command('train', folder / 'sft.toml')}", sys.stdout)
 
 
 @app.command()

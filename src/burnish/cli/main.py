@@ -2,17 +2,24 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from burnish.cli import env
-from burnish.cli.output import JsonFlag, print_json, reporting_errors
+from burnish.cli import env, runs
+from burnish.cli.output import (
+    RESUMABLE,
+    DetachFlag,
+    JsonFlag,
+    progress_stream,
+    report,
+    reporting_errors,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(env.app, name="env")
+app.add_typer(runs.app, name="runs")
 
 
 def _show_version(wanted: bool) -> None:
@@ -42,22 +49,20 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check everything and show the plan.")
     ] = False,
+    detach: DetachFlag = False,
     skip_check: Annotated[
         bool, typer.Option("--skip-check", help="Train without checking the environment first.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Train or resume a run, and say whether the model got better."""
-    from burnish.api.training import carry_out
+    from burnish.api.training import Options, carry_out
     from burnish.config.source import parse_override
-    from burnish.display.reports import show
 
-    with reporting_errors("Stopped. The same command resumes the run."):
+    with reporting_errors(RESUMABLE):
         overrides = dict(map(parse_override, assignments or []))
-        if as_json:
-            print_json(carry_out(config, name, overrides, dry_run, skip_check, sys.stderr))
-        else:
-            show(carry_out(config, name, overrides, dry_run, skip_check, sys.stdout), sys.stdout)
+        options = Options(dry_run, detach, skip_check)
+        report(carry_out(config, name, overrides, options, progress_stream(as_json)), as_json)
 
 
 @app.command()
@@ -85,7 +90,7 @@ def main() -> None:
     # A shell's background job starts with Ctrl-C ignored, and SIGTERM relies on its handler.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _interrupt)
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, _interrupt)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     app(prog_name="burnish")

@@ -1,18 +1,25 @@
 """How every command reports: errors on stderr with their exit status, and JSON alone on stdout."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from burnish.display.text import write
 from burnish.errors import BurnishError
+from burnish.redaction import redact
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from burnish.api.training import Result
+
+RESUMABLE = "Stopped. The same command resumes the run."
+DetachFlag = Annotated[
+    bool, typer.Option("--detach", help="Return at once, and leave the run going.")
+]
 JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print the result as JSON, and progress on stderr.")
 ]
@@ -22,13 +29,35 @@ def print_json(result: "BaseModel") -> None:
     sys.stdout.buffer.write(result.model_dump_json().encode() + b"\n")
 
 
+def print_json_list(results: Iterable["BaseModel"]) -> None:
+    """One at a time, since there may be millions."""
+    out = sys.stdout.buffer
+    out.write(b"[")
+    for number, result in enumerate(results):
+        out.write(b",\n" * bool(number) + result.model_dump_json().encode())
+    out.write(b"]\n")
+
+
+def progress_stream(as_json: bool) -> TextIO:
+    return sys.stderr if as_json else sys.stdout
+
+
+def report(result: "Result", as_json: bool) -> None:
+    from burnish.display.reports import show
+
+    if as_json:
+        print_json(result)
+    else:
+        show(result, sys.stdout)
+
+
 @contextmanager
 def reporting_errors(when_stopped: str) -> Iterator[None]:
     try:
         yield
     except BurnishError as error:
-        write(f"error: {error}", sys.stderr)
+        write(redact(f"error: {error}"), sys.stderr)
         raise typer.Exit(error.exit_status) from None
-    except KeyboardInterrupt:
-        write(when_stopped, sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        write(str(interrupt) or when_stopped, sys.stderr)
         raise typer.Exit(1) from None

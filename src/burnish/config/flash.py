@@ -13,7 +13,6 @@ IMPORTS_FLASH = re.compile(rb"^\s*(?:from|import)\s+freesolo\b", re.MULTILINE)
 _SERVICE_KEYS = {
     "project": "project names a project on Flash's service, and is not used.",
     "gpu": "[gpu] rents hardware on Flash's service, and is not used. [compute] picks a device.",
-    "wandb": "[wandb] is not used. The run's metrics are in its metrics.jsonl.",
 }
 # [train] keys that this version lacks, with the values at which they do nothing.
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -22,14 +21,12 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "entropy_quantile": (1,),
     "stop_sequences": ([], ""),
     "structured_outputs": ({}, "", False),
-    "save_at_steps": ([],),
     "teacher_model": ("",),
     "init_from_adapter": ("",),
 }
 _INSTEAD = {
     "thinking_length_penalty_coef": "Remove it, and put the penalty in the reward.",
     "structured_outputs": "Remove it, and reward the format instead.",
-    "save_at_steps": "Use train.save_every.",
 }
 _UNFILLED_IDS = ("", "github:OWNER/REPO@REF:environment.py")  # as `flash env setup` leaves it
 _PUBLISHED_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*/\w[\w.-]*", re.ASCII)

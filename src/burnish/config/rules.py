@@ -1,13 +1,16 @@
 """Checks a config: each key is known, is well typed, and would act."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails, to_json
+from pydantic_core import ErrorDetails
 
 from burnish.config.schema import SECTIONS, Config
 from burnish.errors import InputError, shorten, suggest
+from burnish.redaction import protect, secret_in
 
 # For each algorithm, the [train] keys that it would ignore and the nearest one that it reads.
 _IGNORED: dict[str, dict[str, str | None]] = {
@@ -30,7 +33,9 @@ _OTHER_NAMES = {
     "num_generations": "group_size",
     "max_tokens": "max_completion_tokens",
     "env": "environment",
+    "save_total_limit": "keep_checkpoints",
 }
+_SECRET_PARAM = re.compile(r"(api|access|auth|hf|secret)_?(key|token)$", re.IGNORECASE)
 _EXAMPLES = {
     "model": 'model = "HuggingFaceTB/SmolLM2-135M-Instruct"',
     "algorithm": 'algorithm = "sft" (to learn from examples) or "grpo" (from a reward)',
@@ -48,6 +53,7 @@ def validate(settings: Mapping[str, Any]) -> Config:
         raise _explain(first) from None
     _refuse_unsupported(config)
     _refuse_ignored(config)
+    _refuse_idle_controls(config)
     _refuse_unstorable(config)
     return config
 
@@ -103,15 +109,42 @@ def _refuse_unsupported(config: Config) -> None:
 
 
 def _refuse_unstorable(config: Config) -> None:
+    """A worker gets its params from the run's folder."""
+    protect(config.environment.secrets)
     for name, value in config.environment.params.items():
+        key = f"environment.params.{name}"
         try:
-            to_json(value)
-        except ValueError:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError, RecursionError):
             raise InputError(
                 f"The param {shorten(name)!r} cannot be stored with the run.",
-                key=f"environment.params.{name}",
-                mend="Pass text, numbers, lists or dicts, and build objects in load_environment().",
+                key=key,
+                mend="Pass text, finite numbers, lists or dicts, and build objects in "
+                "load_environment(). Put a date in quotes.",
             ) from None
+        named_so = _SECRET_PARAM.search(name) and isinstance(value, str) and len(value) >= 12
+        if named_so or secret_in(value):
+            raise InputError(
+                f"The param {shorten(name)!r} holds a secret, which would be stored with the run.",
+                key=key,
+                mend="Read it from an environment variable, and list that as secrets = […].",
+            )
+
+
+def _refuse_idle_controls(config: Config) -> None:
+    if config.eval.patience and not config.eval.every:
+        raise InputError(
+            "eval.patience counts evaluations, and there are none during training.",
+            key="eval.patience",
+            mend="Set eval.every too.",
+        )
+    if config.launcher.kind == "inline":
+        for name in sorted(config.limits.model_fields_set):
+            raise InputError(
+                f"limits.{name} would be ignored: an inline run has no supervisor.",
+                key=f"limits.{name}",
+                mend="Remove it, or remove launcher.kind.",
+            )
 
 
 def _refuse_ignored(config: Config) -> None:

@@ -46,6 +46,8 @@ class TrainConfig(Section):
     mask_truncated: bool = False
     credit_assignment: Literal["per_episode", "per_turn"] = "per_episode"
     save_every: Count = 50
+    save_at_steps: list[Count] = []
+    keep_checkpoints: Count | None = None
 
     @property
     def alpha(self) -> float:
@@ -55,6 +57,7 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     max_examples: CountOrZero = 200
     every: Count | None = None
+    patience: Count | None = None
     temperature: float = Field(default=0.0, ge=0, le=100)
 
 
@@ -66,6 +69,33 @@ class ComputeConfig(Section):
     processes: Count = 1
     token_budget: Count | None = None
     activation_checkpointing: bool | None = None
+    price_per_hour: Positive | None = None
+
+
+class LauncherConfig(Section):
+    kind: Literal["local", "inline"] = "local"
+
+
+class LimitsConfig(Section):
+    """For each phase, the longest that it may go without progress."""
+
+    loading_seconds: Positive | None = None
+    sampling_seconds: Positive | None = None
+    update_seconds: Positive | None = None
+    saving_seconds: Positive | None = None
+    evaluation_seconds: Positive | None = None
+    run_seconds: Positive | None = None
+    max_attempts: int | None = Field(default=None, ge=1, le=1000)
+
+
+class WandbConfig(Section):
+    project: Text = "burnish"
+    entity: Text | None = None
+    run_name: Text | None = None
+
+
+class TensorboardConfig(Section):
+    folder: Text | None = None
 
 
 class Config(Section):
@@ -78,6 +108,10 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     compute: ComputeConfig = ComputeConfig()
+    launcher: LauncherConfig = LauncherConfig()
+    limits: LimitsConfig = LimitsConfig()
+    wandb: WandbConfig | None = None
+    tensorboard: TensorboardConfig | None = None
 
     @property
     def tasks_per_step(self) -> int:
@@ -90,4 +124,8 @@ SECTIONS: dict[str, type[Section]] = {
     "train": TrainConfig,
     "eval": EvalConfig,
     "compute": ComputeConfig,
+    "launcher": LauncherConfig,
+    "limits": LimitsConfig,
+    "wandb": WandbConfig,
+    "tensorboard": TensorboardConfig,
 }

@@ -111,6 +111,8 @@ def _plain(value: Any) -> Any:
     """A copy that holds what TOML would: dicts for tables, and text for paths."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

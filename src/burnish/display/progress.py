@@ -11,22 +11,21 @@ from rich.table import Table
 from rich.text import Text
 
 from burnish.display.text import printable, write
-from burnish.errors import shorten
-from burnish.training.progress import Lines, Progress, StepReport
+from burnish.training.progress import STEP_LINE, Say
 
 _KEPT_LINES = 10  # of a run's steps, this many stay on the screen
 
 
 @contextmanager
-def showing_progress(stream: TextIO | None) -> Iterator[Progress]:
+def showing_progress(stream: TextIO | None) -> Iterator[Say]:
     if stream is None:
-        yield Lines(lambda line: None)
+        yield lambda line: None
     elif stream.isatty() and not Console(file=stream).is_dumb_terminal:
         console = Console(file=stream, force_jupyter=False)
         with Live(console=console, auto_refresh=False, transient=True) as live:
-            yield _Panel(live, stream)
+            yield _Panel(live, stream).say
     else:
-        yield Lines(lambda line: _write_if_heard(line, stream))
+        yield lambda line: _write_if_heard(line, stream)
 
 
 def _write_if_heard(line: str, stream: TextIO) -> None:
@@ -39,20 +38,20 @@ class _Panel:
         self._live, self._stream = live, stream
         self._sample = ""
 
-    def note(self, text: str) -> None:
-        style = "yellow" if text.startswith("warning") else ""
-        self._live.console.print(self._text(text, style), soft_wrap=True)
-
-    def step(self, report: StepReport) -> None:
-        step, width = report.metrics["step"], self._live.console.width
-        if report.sample is not None:
-            self._sample = f"reply: {shorten(report.sample, max(width - 8, 20))}"
-        if step == 1 or step % max(1, report.steps // _KEPT_LINES) == 0:
-            self._live.console.print(self._text(report.line(sample_width=0), "dim"))
+    def say(self, line: str) -> None:
+        console = self._live.console
+        if not (parts := STEP_LINE.fullmatch(line)):
+            style = "yellow" if line.startswith("warning") else ""
+            console.print(self._text(line, style), soft_wrap=True)
+            return
+        step, steps = int(parts["step"]), int(parts["steps"])
+        self._sample = parts["reply"] or self._sample
+        if step == 1 or step % max(1, steps // _KEPT_LINES) == 0:
+            console.print(self._text(line[: parts.end("figures")], "dim"))
         row = Table.grid(padding=(0, 2))
-        bar = ProgressBar(report.steps, step, width=16)
-        row.add_row(f"step {step}/{report.steps}", bar, "  ".join(report.figures()))
-        panel = Group(row, self._text(self._sample, "italic")) if step < report.steps else Group()
+        bar = ProgressBar(steps, step, width=16)
+        row.add_row(f"step {step}/{steps}", bar, self._text(parts["figures"], ""))
+        panel = Group(row, self._text(self._sample, "italic")) if step < steps else Group()
         self._live.update(panel, refresh=True)
 
     def _text(self, text: str, style: str) -> Text:

@@ -1,19 +1,25 @@
 """The plan and the verdict, in words."""
 
-import shlex
-import shutil
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from burnish.display.text import Line, print_lines
 from burnish.errors import shorten
+from burnish.invocation import command, from_here
+from burnish.runs.status import RunStatus
 from burnish.training.preview import Lengths, Preview, Span
+from burnish.training.progress import clock, size
 from burnish.training.verdict import Interval, Verdict
 
 _EXAMPLE_WIDTH, _SPAN_CHARACTERS = 160, 1200
 _COLOURS = {"better": "green", "worse": "red", "unclear": "yellow", "not measured": "yellow"}
+_ESTIMATES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "tokens": ("tokens", "{:,.0f}".format),
+    "memory_bytes": ("memory", size),
+    "disk_bytes": ("disk", size),
+    "seconds": ("time", clock),
+    "cost": ("cost", "{:,.2f}".format),
+}
 _HEADLINES = {
     "better": "Better: the tuned model beats the base model",
     "worse": "Worse: the tuned model falls behind the base model",
@@ -21,36 +27,32 @@ _HEADLINES = {
 }
 
 
-def show(result: Verdict | Preview, stream: TextIO) -> None:
-    print_lines(_verdict(result) if isinstance(result, Verdict) else _dry_run(result), stream)
-
-
-def opening_lines(plan: Preview) -> list[str]:
-    config = plan.config
-    train, compute = config["train"], config["compute"]
-    commit = f" at {config['revision'][:8]}" if config["revision"] else ""
-    if config["algorithm"] == "sft":
-        batch = f"{train['batch_size']} rows"
+def show(result: Verdict | Preview | RunStatus, stream: TextIO) -> None:
+    if isinstance(result, RunStatus):
+        print_lines(_detached(result), stream)
     else:
-        batch = f"{train['prompts_per_step']} prompts x {train['group_size']} replies"
-    checkpointing = ", activation checkpointing" if compute["activation_checkpointing"] else ""
-    return [
-        f"model    {config['model']}{commit}, {plan.parameters / 1e6:,.0f}M parameters",
-        f"compute  tuned backend (it implements {plan.family}), {compute['device']}, "
-        f"{compute['dtype']}, {compute['kernel']} kernel{checkpointing}, "
-        f"about {plan.memory_bytes / 1e9:.1f} GB",
-        f"data     {plan.environment}: "
-        f"{plan.train_tasks:,} to train on, {plan.dev_tasks:,} held out",
-        f"train    {config['algorithm']}, {plan.steps:,} step(s) of {batch}, "
-        f"rank {train['lora_rank']}, learning rate {train['learning_rate']:g}",
-        *(f"warning: {warning}" for warning in plan.warnings),
-    ]
+        print_lines(_verdict(result) if isinstance(result, Verdict) else _dry_run(result), stream)
+
+
+def _detached(status: RunStatus) -> Iterator[Line]:
+    yield [(f"The run {status.name!r} is {status.state}.", "bold")]
+    if status.state != "done":
+        yield [(f"follow   {command('runs', 'log', status.name, '--follow')}", "")]
+        yield [(f"stop     {command('runs', 'cancel', status.name)}", "")]
 
 
 def _dry_run(plan: Preview) -> Iterator[Line]:
-    yield from ([(line, "")] for line in opening_lines(plan))
+    yield from ([(line, "")] for line in plan.summary)
+    yield from ([(f"warning: {warning}", "yellow")] for warning in plan.warnings)
     yield []
-    yield [(f"{'tokens':9}" + "".join(f"{name:>8}" for name in Lengths.model_fields), "bold")]
+    if plan.steps_done:
+        yield [(f"The run has a whole checkpoint of step {plan.steps_done:,}. From there:", "bold")]
+    yield [(f"{'steps':9}{plan.steps - plan.steps_done:>12,}", "")]
+    for name, estimate in plan.estimates.items():
+        label, form = _ESTIMATES[name]
+        yield [(f"{label:9}{form(estimate.value):>12}", ""), (f"   {estimate.basis}", "dim")]
+    yield []
+    yield [(f"{'lengths':9}" + "".join(f"{name:>8}" for name in Lengths.model_fields), "bold")]
     for name, lengths in (("prompt", plan.prompt_tokens), ("answer", plan.answer_tokens)):
         if lengths:
             yield [(f"{name:9}" + "".join(f"{count:8,}" for _, count in lengths), "")]
@@ -88,8 +90,8 @@ def _verdict(verdict: Verdict) -> Iterator[Line]:
     yield from _figures(verdict)
     yield from ([(f"warning: {warning}", "yellow")] for warning in verdict.warnings)
     yield []
-    yield [(f"adapter  {_from_here(verdict.adapter)}", "")]
-    yield [(f"try it   {_executable()} chat {shlex.quote(verdict.name)}", "")]
+    yield [(f"adapter  {from_here(verdict.adapter)}", "")]
+    yield [(f"try it   {command('chat', verdict.name)}", "")]
 
 
 def _headline(verdict: Verdict) -> str:
@@ -130,15 +132,3 @@ def _figures(verdict: Verdict) -> Iterator[Line]:
 
 def _labelled(label: str, text: str, style: str = "") -> Line:
     return [(f"{label:7}", "dim"), (shorten(text, _EXAMPLE_WIDTH), style)]
-
-
-def _executable() -> str:
-    """How to start Burnish from the user's shell, where its environment may not be active."""
-    script = Path(sys.executable).with_name("burnish")
-    if shutil.which("burnish") or not script.exists():
-        return "burnish"
-    return shlex.quote(str(_from_here(script)))
-
-
-def _from_here(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,7 +1,7 @@
 """Owns the trainable adapter and its optimiser, and turns examples into updates."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,8 +37,15 @@ class Gradient:
 
 
 class Learner:
-    def __init__(self, model: Backend, start: Adapter, compute: Compute) -> None:
-        self._model, self._compute = model, compute
+    def __init__(
+        self,
+        model: Backend,
+        start: Adapter,
+        compute: Compute,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_progress` is called before each micro-batch, and may raise to abandon an update."""
+        self._model, self._compute, self._on_progress = model, compute, on_progress
         self.adapter = start  # the newest snapshot: safe to sample from, to keep and to save
         self.weights = {name: w.clone().requires_grad_() for name, w in start.weights.items()}
         self.consistent = True  # false while the optimiser is ahead of that snapshot
@@ -117,5 +124,6 @@ class Learner:
     ) -> Iterator[tuple[list[int], Targets]]:
         checkpointing = self._compute.activation_checkpointing and torch.is_grad_enabled()
         for indices in pack(examples, self._compute.token_budget):
+            self._on_progress()
             chosen = [examples[index] for index in indices]
             yield indices, compute_targets(self._model, adapter, chosen, checkpointing)

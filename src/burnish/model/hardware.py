@@ -21,6 +21,7 @@ from burnish.model.kernels import KERNELS
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _BFLOAT16_HANDICAP = 1.25  # it must be clearly faster to be worth its rounding
 _SMALLEST_PROBE, _LARGEST_PROBE = (2048, 512), (8192, 4096)
+_SAMPLED_ROWS = 128
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
@@ -74,13 +75,27 @@ def rank_placements(shape: Architecture, device: str, dtype: str, kernel: str) -
     too_large = shape.parameters * torch.bfloat16.itemsize > free_memory(device)
     if len(allowed) == 1 or too_large:  # which is about to be refused, and should be so quickly
         return allowed
-    probe = sorted([_SMALLEST_PROBE, (2 * shape.mlp_width, shape.width), _LARGEST_PROBE])[1]
 
     def cost(placement: Placement) -> float:
         handicap = _BFLOAT16_HANDICAP if placement.dtype == "bfloat16" else 1
-        return _cached_seconds(placement, probe) * handicap
+        return _cached_seconds(placement, _probe(shape)) * handicap
 
     return sorted(allowed, key=cost)
+
+
+def operations_per_second(shape: Architecture, placement: Placement) -> float:
+    """As measured on one of the model's matrices."""
+    outputs, inputs = probe = _probe(shape)
+    rows = _SAMPLED_ROWS + 2 * _trained_rows(placement.device)
+    return 2 * rows * outputs * inputs / _cached_seconds(placement, probe)
+
+
+def _probe(shape: Architecture) -> tuple[int, int]:
+    return sorted([_SMALLEST_PROBE, (2 * shape.mlp_width, shape.width), _LARGEST_PROBE])[1]
+
+
+def _trained_rows(device: str) -> int:
+    return 128 if device == "cpu" else 2048
 
 
 def _cached_seconds(placement: Placement, shape: tuple[int, int]) -> float:
@@ -105,11 +120,11 @@ def _measure(placement: Placement, shape: tuple[int, int]) -> float:
         return torch.full(size, 0.01, device=device, dtype=placement.torch_dtype)
 
     kernel = KERNELS[placement.kernel](filled(*shape))
-    x = filled(128 if device.type == "cpu" else 2048, shape[1])
+    x = filled(_trained_rows(placement.device), shape[1])
     times = []
     for _ in range(6):
         start = time.perf_counter()
-        for rows in x[:128].split(32):
+        for rows in x[:_SAMPLED_ROWS].split(32):
             kernel.forward(rows)
         kernel.backward(kernel.forward(x))[0, 0].item()  # reading a value waits for the device
         times.append(time.perf_counter() - start)

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub, pinned to one commit."""
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -81,6 +82,29 @@ class ModelSource:
                     mend="Burnish reads safetensors: save the model with save_pretrained().",
                 )
         return paths
+
+    def has_weights(self) -> bool:
+        return any(self.folder.glob("*.safetensors"))
+
+    def stamp(self) -> str:
+        """Changes whenever `digest` may have, and costs nothing."""
+        stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self._own()]
+        return hashlib.sha256(json.dumps(stats).encode()).hexdigest()
+
+    def digest(self) -> str:
+        """Of the hub's commit, or of a folder's files."""
+        digest = hashlib.sha256(f"{self.id}@{self.commit}".encode() if self.commit else b"")
+        for path in self._own():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def _own(self) -> list[Path]:
+        """The files that no commit vouches for."""
+        if self.commit:
+            return []
+        small = [file for pattern in _SMALL_FILES for file in self.folder.glob(pattern)]
+        return sorted(file for file in small + self.weight_files() if file.is_file())
 
 
 class _Silent(tqdm):

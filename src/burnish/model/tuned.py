@@ -18,6 +18,12 @@ from burnish.model.source import ModelSource
 from burnish.model.weights import Weights
 
 
+def check_weights(source: ModelSource, shape: Architecture) -> None:
+    """Fetches the weights, and builds the decoder from their shapes alone."""
+    weights = Weights(source.weight_files(), shapes_only=True)
+    Decoder(shape, weights, torch.device("meta"), torch.float32, KERNELS["plain"])
+
+
 class TunedModel:
     def __init__(self, source: ModelSource, shape: Architecture, placement: Placement) -> None:
         self.device, self.dtype = torch.device(placement.device), placement.torch_dtype

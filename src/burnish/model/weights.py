@@ -14,8 +14,9 @@ from burnish.errors import InputError, shorten
 class Weights:
     """Hands out each tensor once, and reads it only then."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self._folder = files[0].parent
+    def __init__(self, files: list[Path], shapes_only: bool = False) -> None:
+        """With `shapes_only` the tensors are empty, so that a model can be checked at no cost."""
+        self._folder, self._shapes_only = files[0].parent, shapes_only
         self._files: dict[str, Path] = {}
         for path in files:
             with _open(path) as file:
@@ -28,8 +29,9 @@ class Weights:
         if name not in self._files:
             raise self._mismatch(f"they lack {name}")
         with _open(self._files.pop(name)) as file:
+            mapped: Tensor = file.get_tensor(name)
             # A copy, so that the file's pages are not counted against the process for good.
-            tensor: Tensor = file.get_tensor(name).clone()
+            tensor = mapped.to("meta") if self._shapes_only else mapped.clone()
         if tensor.shape != shape:
             raise self._mismatch(f"{name} has shape {tuple(tensor.shape)}, not {shape}")
         if not tensor.is_floating_point() or tensor.element_size() < 2:

@@ -1,33 +1,57 @@
-"""A run's folder: what is stored where, and how it is written so that a kill cannot tear it."""
+"""A run's folder: how it is recognised, read and written, and what may be removed from it."""
 
-import json
+import errno
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from burnish.errors import InputError, shorten
+from burnish.errors import InputError, RunError, shorten
+from burnish.redaction import redact
+from burnish.runs.files import (
+    PARTIAL,
+    append_line,
+    dump,
+    dump_redacted,
+    parse,
+    replace_file,
+    staged,
+)
+from burnish.runs.locks import Lock, is_locked, try_lock
 
 FORMAT_VERSION = 1
+MANIFEST_FILE, EVENTS_FILE, METRICS_FILE = "run.json", "events.jsonl", "metrics.jsonl"
+VERDICT_FILE, SCORES_FILE, LOG_FILE = "verdict.json", "eval/scores.jsonl", "log.txt"
+_MARK = "burnish run"
+_OWNER_LOCK, _WORKER_LOCK, _STOP_MARKER, _RESERVE = ".lock", ".worker-lock", ".stop", ".reserve"
+_RESERVE_BYTES = 2**17
 _NAME = re.compile(r"\w[\w .+=@,()-]{0,99}")
 
 Record = dict[str, Any]
 
 
+class NotARun(InputError):
+    """Something of the user's own, which Burnish leaves alone."""
+
+
 def runs_root() -> Path:
-    return Path(os.environ.get("BURNISH_RUNS") or "runs")
+    return Path(os.environ.get("BURNISH_RUNS") or "runs").expanduser()
 
 
 def is_run_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True)
@@ -46,163 +70,194 @@ class RunFolder:
         return cls(runs_root() / name)
 
     @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
     def adapter(self) -> Path:
         return self.path / "adapter"
 
+    def attempt_folder(self, attempt: int) -> Path:
+        return self.path / "attempts" / str(attempt)
+
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file()
+        return os.path.isfile(self.path / MANIFEST_FILE)  # noqa: PTH113 (never an error)
 
     def check_not_foreign(self) -> None:
-        if not self.exists() and (self.path.is_file() or any(self.path.glob("*"))):
-            raise InputError(
-                "Something that is not a run already has this run's name.",
-                where=str(self.path),
-                mend="Move it, or choose another --name.",
-            )
+        taken = self.path.is_symlink() or self.path.is_file() or any(self.path.glob("*"))
+        if taken and not self.exists():
+            raise self._foreign()
 
-    def create(self, manifest: Record) -> None:
-        """The folder appears whole, or not at all."""
+    def create(self, fill: Callable[["RunFolder"], Record]) -> Lock | None:
+        """The folder appears whole and claimed, or not at all. None if another was quicker."""
         try:
             with staged(self.path) as folder:
-                RunFolder(folder).write("run.json", {"format": FORMAT_VERSION} | manifest)
-                RunFolder(folder).set_state("queued")
+                new = RunFolder(folder)
+                identity = {"kind": _MARK, "format": FORMAT_VERSION, "id": uuid.uuid4().hex}
+                new.write_manifest(identity | fill(new))
+                claim = new.claim()
         except OSError as error:
+            if error.errno in (errno.EEXIST, errno.ENOTEMPTY) and self.exists():
+                return None
             raise InputError(
                 f"Cannot create the run's folder: {error.strerror}.",
                 where=str(self.path),
                 mend="Choose another --name, or set BURNISH_RUNS to a folder that you can write.",
             ) from None
+        return claim
 
     def manifest(self) -> Record:
-        manifest: Record = self.read("run.json")
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT_VERSION:
+        manifest = self.read(MANIFEST_FILE)
+        version = manifest.get("format") if isinstance(manifest, dict) else None
+        if type(version) is not int or manifest.get("kind") != _MARK:
+            raise self._foreign()
+        if version != FORMAT_VERSION:
             raise InputError(
-                "The run is not in a format that this version of Burnish reads.",
-                where=str(self.path / "run.json"),
-                mend="Upgrade Burnish, or choose another --name.",
+                f"The run is in format {version}, and this version of Burnish reads format "
+                f"{FORMAT_VERSION}. A newer Burnish made it.",
+                where=str(self.path / MANIFEST_FILE),
+                mend="Upgrade Burnish. The run has been left as it is.",
             )
-        return manifest
+        return dict(manifest)
+
+    def write_manifest(self, manifest: Record) -> None:
+        replace_file(self.path / MANIFEST_FILE, dump(manifest, indent=2))
+
+    def claim(self) -> Lock | None:
+        """The right to launch, change or delete the run. A supervisor holds it while it lives."""
+        return try_lock(self.path / _OWNER_LOCK)
+
+    def is_claimed(self) -> bool:
+        return is_locked(self.path / _OWNER_LOCK)
+
+    def claim_work(self) -> Lock | None:
+        """The right to train. A worker that outlives its supervisor keeps it while it saves."""
+        return try_lock(self.path / _WORKER_LOCK)
+
+    def has_worker(self) -> bool:
+        return is_locked(self.path / _WORKER_LOCK)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Held by the one process that trains this run. It ends with that process."""
+    def writing(self) -> Iterator[None]:
         try:
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another process is training the run {self.path.name!r}.",
-                where=str(self.path),
-                mend="Wait for it, or choose another --name.",
-            ) from None
-        with held:
             yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to the run's folder: {shorten(error.strerror or error)}.",
+                where=str(self.path),
+                mend="Free some disk space, or check its permissions. Then try again.",
+            ) from None
+
+    def ask_to_stop(self) -> None:
+        (self.path / _STOP_MARKER).touch()
+
+    def is_asked_to_stop(self) -> bool:
+        return (self.path / _STOP_MARKER).exists()
+
+    def submit(self, launcher: str) -> None:
+        """Records the intent to run, before anything is started."""
+        (self.path / _STOP_MARKER).unlink(missing_ok=True)
+        replace_file(self.path / _RESERVE, os.urandom(_RESERVE_BYTES))
+        self.record("submitted", state="queued", launcher=launcher)
+
+    def record(self, event: str, **details: Any) -> None:
+        entry = {"time": now(), "event": event} | details
+        try:
+            self.append(EVENTS_FILE, entry)
+        except OSError:  # the reserve is there so that a full disk can be reported
+            (self.path / _RESERVE).unlink(missing_ok=True)
+            self.append(EVENTS_FILE, entry)
+
+    def events(self) -> list[Record]:
+        return self.lines(EVENTS_FILE)
 
     def state(self) -> str:
-        states = [event["state"] for event in self.lines("events.jsonl") if "state" in event]
+        """As last recorded. `status` knows whether it is still true."""
+        states = [event["state"] for event in self.events() if "state" in event]
         return str(states[-1]) if states else "queued"
-
-    def ended_empty(self) -> bool:
-        """Whether the run stopped with nothing learned, so that a mended job may take its name."""
-        if not self.exists() or self.checkpoint_steps() or self.adapter.exists():
-            return False
-        state = self.state()
-        return state in ("failed", "cancelled") or (state == "running" and not self._is_held())
-
-    def _is_held(self) -> bool:
-        with suppress(InputError), self.locked():
-            return False
-        return True
-
-    def set_state(self, state: str, **details: Any) -> None:
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        self.append("events.jsonl", {"time": now, "state": state} | details)
-
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step}"
-
-    def checkpoint_steps(self) -> list[int]:
-        names = (path.name for path in self.path.glob("checkpoints/step-*"))
-        return sorted(int(name[5:]) for name in names if name[5:].isdecimal())
-
-    def set_aside(self, path: Path) -> Path:
-        """Moves the run, or a part of it, out of the way. Nothing is deleted."""
-        shelf = path.parent / ".set-aside"
-        shelf.mkdir(exist_ok=True)
-        return path.replace(Path(tempfile.mkdtemp(prefix=f"{path.name}-", dir=shelf)) / path.name)
 
     def read(self, name: str) -> Any:
         """A JSON file's value, or None if there is no such file."""
-        path = self.path / name
-        return _parse(path.read_bytes(), str(path)) if path.exists() else None
+        data = self._bytes(name)
+        return None if data is None else parse(data, str(self.path / name))
 
     def write(self, name: str, value: Any) -> None:
-        self._replace(name, _dump(value, indent=2))
+        replace_file(self.path / name, dump_redacted(value, indent=2))
 
     def lines(self, name: str) -> list[Record]:
-        """A JSON Lines file's records. A last line that a kill cut short is left out."""
-        path = self.path / name
-        whole = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        return [_parse(line, f"{path}:{number}") for number, line in enumerate(whole, start=1)]
+        """A JSON Lines file's records, without any that are torn or damaged."""
+        records = []
+        for line in (self._bytes(name) or b"").split(b"\n")[:-1]:
+            with suppress(InputError):
+                records.append(parse(line, name))
+        return [record for record in records if isinstance(record, dict)]
 
     def write_lines(self, name: str, records: Iterable[Record]) -> None:
-        self._replace(name, b"".join(map(_dump, records)))
+        replace_file(self.path / name, b"".join(map(dump, redact(list(records)))))
 
     def append(self, name: str, record: Record) -> None:
-        with (self.path / name).open("a+b") as file:
-            file.seek(max(file.tell() - 1, 0))
-            if file.read() not in (b"", b"\n"):
-                file.seek(0)
-                file.truncate(file.read().rfind(b"\n") + 1)
-            file.write(_dump(record))
-            file.flush()
-            os.fsync(file.fileno())
+        append_line(self.path / name, dump_redacted(record))
 
     def log(self, line: str) -> None:
-        with (self.path / "log.txt").open("a", encoding="utf-8", errors="replace") as file:
-            file.write(line + "\n")
+        """One unbuffered write. A run is never lost for the sake of its log."""
+        with suppress(OSError), (self.path / LOG_FILE).open("ab", buffering=0) as file:
+            file.write(redact(f"{line}\n").encode(errors="replace"))
 
-    def _replace(self, name: str, data: bytes) -> None:
-        path = self.path / name
-        path.parent.mkdir(exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        partial.write_bytes(data)
-        _sync(partial)
-        partial.replace(path)
+    def capture_output(self) -> None:
+        """Sends all that this process prints to the log."""
+        with suppress(OSError), (self.path / LOG_FILE).open("ab") as file:
+            for descriptor in (1, 2):
+                os.dup2(file.fileno(), descriptor)
+
+    def remove(self, path: Path) -> bool:
+        """The only way that Burnish deletes: within a folder that it marked, and past no link."""
+        self.manifest()
+        if not path.parent.resolve().is_relative_to(self.path.resolve()):
+            return False
+        _discard(path)
+        return True
+
+    def delete(self) -> None:
+        self.manifest()
+        while self.has_worker():  # one that lost its supervisor has a few seconds left
+            time.sleep(0.05)
+        if self.path.is_symlink():
+            raise InputError(
+                "The run's name is a link to another folder.",
+                where=str(self.path),
+                mend=f"Remove the link yourself, or delete the run as {self.path.resolve()}.",
+            )
+        _discard(self.path.resolve())
+
+    def give_up_name(self) -> Path:
+        """Moves the whole run out of the way. Nothing is deleted."""
+        shelf = self.path.parent / ".set-aside"
+        shelf.mkdir(exist_ok=True)
+        return self.path.replace(Path(tempfile.mkdtemp("", f"{self.name}-", shelf), self.name))
+
+    def _bytes(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise InputError(
+                f"Cannot read a file of the run: {error.strerror}.",
+                where=str(self.path / name),
+                mend="Check its permissions.",
+            ) from None
+
+    def _foreign(self) -> NotARun:
+        return NotARun(
+            "Something that is not a Burnish run has this run's name.",
+            where=str(self.path),
+            mend="Move it, or choose another --name. It has been left as it is.",
+        )
 
 
-@contextmanager
-def staged(destination: Path) -> Iterator[Path]:
-    """A folder to fill, which then takes its real name in one move."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    holder = Path(tempfile.mkdtemp(prefix=".partial-", dir=destination.parent))
-    try:
-        folder = holder / destination.name
-        folder.mkdir()
-        yield folder
-        for file in folder.iterdir():
-            file.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the user's umask
-            _sync(file)
-        folder.rename(destination)
-    finally:
-        shutil.rmtree(holder, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-def _dump(value: Any, indent: int | None = None) -> bytes:
-    text = json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False, default=str)
-    return text.encode(errors="replace") + b"\n"
-
-
-def _parse(data: bytes, place: str) -> Any:
-    try:
-        return json.loads(data)
-    except ValueError:
-        raise InputError(
-            "A file of the run is damaged.",
-            where=place,
-            mend="Restore it, or start again under another --name.",
-        ) from None
+def _discard(path: Path) -> None:
+    """A folder loses its name first, so that a kill leaves no half of it under that name."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink()
+    else:
+        shutil.rmtree(path.rename(path.with_name(PARTIAL + uuid.uuid4().hex)))

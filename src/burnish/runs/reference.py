@@ -1,10 +1,12 @@
-"""Finds the adapter that a user means by NAME, NAME/step-N, a run folder or an adapter folder."""
+"""Finds what a user means by NAME, NAME/step-N, a run folder or an adapter folder."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from burnish.errors import InputError, shorten, suggest
+from burnish.runs.checkpoints import Checkpoint, checkpoints
 from burnish.runs.folder import RunFolder, is_run_name, runs_root
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -32,26 +34,61 @@ def find_adapter(reference: str) -> TrainedAdapter:
     return TrainedAdapter(folder, config["base_model_name_or_path"], config.get("revision"), run)
 
 
+def find_run(reference: str) -> RunFolder:
+    run = _run_called(reference)
+    if run is None:
+        raise _unknown(reference, "run")
+    run.manifest()
+    return run
+
+
+def all_runs() -> list[RunFolder]:
+    try:
+        names = sorted(entry.name for entry in os.scandir(runs_root()))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        cause = f"Cannot read the runs folder: {error.strerror}."
+        raise InputError(cause, where=str(runs_root()), mend="Check BURNISH_RUNS.") from None
+    runs = (RunFolder.named(name) for name in names if is_run_name(name))
+    return [run for run in runs if run.exists()]
+
+
+def _run_called(name: str) -> RunFolder | None:
+    candidates = [RunFolder.named(name)] if is_run_name(name) else []
+    # Not "", "." or "..": a script's empty variable must not name the folder that it is in.
+    candidates += [RunFolder(Path(name))] if Path(name).name not in ("", "..") else []
+    return next((run for run in candidates if run.exists()), None)
+
+
+def _unknown(reference: str, kind: str) -> InputError:
+    names = [run.name for run in all_runs()]
+    name = reference.partition("/step-")[0]
+    return InputError(
+        f"There is no {kind} {shorten(reference)!r}.",
+        where=str(runs_root()),
+        mend=shorten(suggest(name, names), 200) if names else "Train one, or set BURNISH_RUNS.",
+    )
+
+
 def _adapter_folder(reference: str) -> Path:
     at_step = re.fullmatch(r"(.+)/step-(\d{1,10})/?", reference)
     name, step = (at_step[1], int(at_step[2])) if at_step else (reference, None)
-    candidates = [RunFolder.named(name)] if is_run_name(name) else []
-    run = next((run for run in [*candidates, RunFolder(Path(name))] if run.exists()), None)
+    run = _run_called(name)
     if run is None:
         if (Path(reference) / _ADAPTER_CONFIG).is_file():
             return Path(reference)
-        names = [path.parent.name for path in runs_root().glob("*/run.json")]
-        raise InputError(
-            f"There is no run or adapter {shorten(reference)!r}.",
-            where=str(runs_root()),
-            mend=shorten(suggest(name, names), 200) if names else "Train one, or set BURNISH_RUNS.",
-        )
-    folder = run.adapter if step is None else run.checkpoint(step)
+        raise _unknown(reference, "run or adapter")
+    run.manifest()
+    folder = run.adapter if step is None else Checkpoint(run, step).path
     if not folder.is_dir():
-        saved = [f"{name}/step-{number}" for number in run.checkpoint_steps()[-5:]]
+        saved = [f"{name}/step-{one.step}" for one in checkpoints(run)[-5:]]
         raise InputError(
             f"The run {name!r} has no " + ("adapter yet." if step is None else f"step {step}."),
             where=str(run.path),
             mend=f"Use a checkpoint: {', '.join(saved)}." if saved else "Let it finish training.",
         )
+    if step is not None and not Checkpoint(run, step).is_whole():
+        cause = "The checkpoint does not match its checksums."
+        raise InputError(cause, where=str(folder), mend="Use another.")
     return folder

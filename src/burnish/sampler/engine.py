@@ -20,8 +20,10 @@ from burnish.types import Ids, Sample
 class LocalSampler:
     """Computes on the event loop's thread, and yields to other tasks after every token."""
 
-    def __init__(self, model: Backend, compute: Compute) -> None:
-        self._model, self._compute = model, compute
+    def __init__(
+        self, model: Backend, compute: Compute, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        self._model, self._compute, self._on_progress = model, compute, on_progress
         self._waiters: dict[Generation, asyncio.Future[Sample]] = {}
         self._engine: asyncio.Task[None] | None = None
         self.prefilled_tokens = 0
@@ -68,6 +70,7 @@ class LocalSampler:
         try:
             while self._scheduler.waiting or self._scheduler.running:
                 self._step()
+                self._on_progress()
                 await asyncio.sleep(0)
         except Exception as error:
             self._start_afresh()
@@ -105,6 +108,7 @@ class LocalSampler:
         budget = self._compute.token_budget
         for start in range(0, len(fresh), budget):
             self._decoding.prefill(forest, slots, fresh[start : start + budget], adapter)
+            self._on_progress()
         self.prefilled_tokens += len(fresh)
         groups = [
             ([slots[node] for node in path], len(group))

@@ -1,43 +1,93 @@
-"""A checkpoint is a PEFT adapter and the optimiser's state. All else follows from its step."""
+"""Saves the learner when it is due, and restores it."""
 
-from dataclasses import replace
+import time
+from dataclasses import dataclass, field, replace
 
-from safetensors import SafetensorError
-
-from burnish.errors import InputError
 from burnish.learner.learner import Learner
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
-from burnish.runs.folder import staged
+from burnish.runs.checkpoints import (
+    STATE_FILE,
+    Checkpoint,
+    best_step,
+    checkpoints,
+    seal,
+    superfluous,
+)
+from burnish.runs.files import dump, staged
+from burnish.runs.folder import METRICS_FILE, Record
+from burnish.runs.heartbeat import Heartbeat
 from burnish.training.plan import Plan
-from burnish.training.progress import Progress
+from burnish.training.progress import Say
 from burnish.training.schedule import derive_seed
 
+UNSAVED_SECONDS = 300  # the most work that a kill can cost, beyond one step
 
-def save_checkpoint(plan: Plan, learner: Learner, step: int) -> None:
-    destination = plan.job.run.checkpoint(step)
-    if not destination.exists():
-        with staged(destination) as folder:
+
+def load_adapter(plan: Plan, model: Backend, checkpoint: Checkpoint) -> Adapter:
+    adapter = Adapter.load(checkpoint.path, plan.shape.linear_shapes, model.device)
+    return replace(adapter, version=checkpoint.state()["adapter_version"])
+
+
+def first_adapter(plan: Plan, model: Backend) -> Adapter:
+    train, seed = plan.config.train, derive_seed(plan.config.seed, "adapter")
+    return Adapter.create(
+        plan.shape.linear_shapes, train.lora_rank, train.alpha, seed, model.device
+    )
+
+
+@dataclass
+class Saver:
+    plan: Plan
+    learner: Learner
+    history: list[Record]
+    heartbeat: Heartbeat
+    say: Say
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def save_if_due(self, is_evaluated: bool) -> None:
+        """A step is saved before it is evaluated, since that may fail, or find it the best."""
+        step, train = len(self.history), self.plan.config.train
+        regular = step % train.save_every == 0 or step == self.plan.schedule.steps
+        overdue = time.monotonic() - self._saved_at > UNSAVED_SECONDS
+        has_learned = self.learner.adapter.version > 0
+        if step in train.save_at_steps or (regular and has_learned):
+            self.save()
+        elif (is_evaluated or overdue) and has_learned:
+            self.save(temporary=True)
+
+    def save(self, temporary: bool = False) -> None:
+        plan, learner, step = self.plan, self.learner, len(self.history)
+        checkpoint = Checkpoint(plan.job.run, step)
+        if checkpoint.path.exists():
+            return
+        self.heartbeat.enter("saving")
+        state = {
+            "step": step,
+            "adapter_version": learner.adapter.version,
+            "draws": plan.schedule.after(step).draws,
+            "seed": plan.config.seed,  # with the step, it is all the random state there is
+            "schedule": {"steps": plan.schedule.steps, "peak_rate": plan.schedule.peak_rate},
+            "temporary": temporary,
+        }
+        with staged(checkpoint.path) as folder:
             learner.adapter.save(folder, plan.source)
             learner.save_optimiser(folder)
-            (folder / "version.txt").write_text(f"{learner.adapter.version}\n")
+            (folder / METRICS_FILE).write_bytes(b"".join(map(dump, self.history)))
+            (folder / STATE_FILE).write_bytes(dump(state, indent=2))
+            seal(folder)
+        self._saved_at = time.monotonic()
 
-
-def restore(plan: Plan, model: Backend, progress: Progress) -> tuple[Learner, int]:
-    """The learner at the newest whole checkpoint, with its step; or a new one, at step 0."""
-    run, shapes, train = plan.job.run, plan.shape.linear_shapes, plan.config.train
-    for step in reversed(run.checkpoint_steps()):
-        folder = run.checkpoint(step)
-        try:
-            version = int((folder / "version.txt").read_text())
-            adapter = replace(Adapter.load(folder, shapes, model.device), version=version)
-            learner = Learner(model, adapter, plan.compute)
-            learner.load_optimiser(folder)
-        except (InputError, OSError, SafetensorError, KeyError, ValueError):
-            moved = run.set_aside(folder)
-            progress.note(f"warning: the checkpoint of step {step} is damaged. Moved to {moved}.")
-        else:
-            return learner, step
-    seed = derive_seed(plan.config.seed, "adapter")
-    adapter = Adapter.create(shapes, train.lora_rank, train.alpha, seed, model.device)
-    return Learner(model, adapter, plan.compute), 0
+    def prune(self) -> None:
+        """Only once the newest is known to be whole, so that the last good one is never lost."""
+        run, train = self.plan.job.run, self.plan.config.train
+        saved = {checkpoint.step: checkpoint for checkpoint in checkpoints(run)}
+        if len(self.history) not in saved:
+            return
+        temporary = [step for step, one in saved.items() if one.state().get("temporary")]
+        pinned = [*train.save_at_steps, best_step(run)]
+        for step in superfluous(list(saved), temporary, pinned, train.keep_checkpoints):
+            if not run.remove(saved[step].path):
+                self.say(
+                    f"warning: step {step} is kept, because checkpoints/ leads out of the run."
+                )

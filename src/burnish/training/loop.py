@@ -8,10 +8,11 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from burnish.algorithms.protocol import Algorithm
-from burnish.runs.folder import Record, RunFolder
+from burnish.runs.folder import METRICS_FILE, Record, RunFolder
+from burnish.runs.heartbeat import Heartbeat
 from burnish.training.feeds import Feed
 from burnish.training.health import check_health
-from burnish.training.progress import Progress, StepReport
+from burnish.training.progress import Say, step_line
 from burnish.training.records import rollout_metrics, rollout_records, update_metrics
 from burnish.training.schedule import Schedule
 from burnish.types import Rollout
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
     from burnish.learner.learner import Learner
 
-METRICS_FILE = "metrics.jsonl"
 _PACE_STEPS, _MAX_WARNINGS = 20, 10
 
 
@@ -32,8 +32,9 @@ class Loop:
     learner: "Learner"
     schedule: Schedule
     run: RunFolder
-    progress: Progress
-    after_step: "Callable[[int], Awaitable[None]]"
+    say: Say
+    heartbeat: Heartbeat
+    goes_on_after: "Callable[[int], Awaitable[bool]]"  # saves and evaluates, and may stop early
     history: list[Record]  # the metrics of the steps that are done
     _warned: set[str] = field(default_factory=set)
 
@@ -44,10 +45,12 @@ class Loop:
         stream = self.feed.groups(first)
         for step in range(first, schedule.steps + 1):
             await asyncio.sleep(0)  # a cancellation lands at an await, so never within an update
+            self.heartbeat.enter("sampling")
             started = time.perf_counter()
             groups = [await anext(stream) for _ in schedule.indices(step)]
             sampled = time.perf_counter()
 
+            self.heartbeat.enter("update")
             examples = self.algorithm.examples(groups)
             rate = schedule.learning_rate(step)
             gradient = (
@@ -55,10 +58,12 @@ class Loop:
             )
             self.feed.publish(learner.adapter)
 
+            self.heartbeat.enter("saving")
             rollouts = [rollout for group in groups for rollout in group]
             metrics = update_metrics(gradient) | {"learning_rate": rate, "tasks": len(groups)}
             if self.feed.samples:
-                metrics |= rollout_metrics(groups, gradient) | {"sample_seconds": sampled - started}
+                metrics |= rollout_metrics(groups, gradient, self.algorithm)
+                metrics["sample_seconds"] = sampled - started
                 self.run.write_lines(
                     f"rollouts/step-{step}.jsonl", rollout_records(groups, examples)
                 )
@@ -71,12 +76,15 @@ class Loop:
                 **metrics,
                 "tokens_per_second": tokens / seconds,
             }
-            self.run.append(METRICS_FILE, line)
             self.history.append(line)
+            self.run.append(METRICS_FILE, line)
+            self.heartbeat.step = step
 
-            self.progress.step(self._report(await self.feed.show(step, rollouts[0])))
+            self.heartbeat.enter("sampling")
+            self._report(await self.feed.show(step, rollouts[0]))
             check_health(self.history, learner.adapter, step == schedule.steps, errors)
-            await self.after_step(step)
+            if not await self.goes_on_after(step):
+                return
 
     def _warn_of_trouble(self, rollouts: list[Rollout]) -> list[str]:
         """Shows each kind of trouble once, and returns why episodes were not scored."""
@@ -95,12 +103,12 @@ class Loop:
     def _warn_once(self, kind: str, warning: str) -> None:
         if kind not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(kind)
-            self.progress.note(f"warning: {warning}")
+            self.say(f"warning: {warning}")
 
-    def _report(self, sample: str | None) -> StepReport:
+    def _report(self, sample: str | None) -> None:
         pace = fmean(metrics["seconds"] for metrics in self.history[-_PACE_STEPS:])
         steps = self.schedule.steps
-        return StepReport(self.history[-1], steps, pace * (steps - len(self.history)), sample)
+        self.say(step_line(self.history[-1], steps, pace * (steps - len(self.history)), sample))
 
 
 def _kind_of(error: str) -> str:

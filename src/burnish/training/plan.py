@@ -1,6 +1,6 @@
 """Everything that can be decided and checked before a weight is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from burnish.config.schema import Config
@@ -11,9 +11,10 @@ from burnish.model.architecture import Architecture
 from burnish.model.memory import Compute, plan_compute
 from burnish.model.source import ModelSource
 from burnish.templates.chat import ChatTemplate
+from burnish.training.amending import check_pinned_steps
 from burnish.training.job import Job
 from burnish.training.problems import Preparer, Problem, Split, unplayable
-from burnish.training.schedule import Schedule, default_learning_rate
+from burnish.training.schedule import Position, Schedule, default_learning_rate
 from burnish.types import Sampling, Task, as_text
 
 FEW_STEPS, FEW_HELD_OUT = 20, 30
@@ -32,6 +33,7 @@ class Plan:
     dev: Split
     schedule: Schedule
     compute: Compute
+    turns: int  # that an episode is expected to take
 
     @property
     def train_sampling(self) -> Sampling:
@@ -52,11 +54,30 @@ class Plan:
         role, content = firsts.pop()
         return str(content) if role == "system" and not firsts else self.job.environment.system
 
+    def summary(self) -> list[str]:
+        config, train, compute = self.config, self.config.train, self.config.compute
+        commit = f" at {config.revision[:8]}" if config.revision else ""
+        if config.algorithm == "sft":
+            batch = f"{train.batch_size} rows"
+        else:
+            batch = f"{train.prompts_per_step} prompts x {train.group_size} replies"
+        checkpointing = ", activation checkpointing" if compute.activation_checkpointing else ""
+        return [
+            f"model    {config.model}{commit}, {self.shape.parameters / 1e6:,.0f}M parameters",
+            f"compute  tuned backend (it implements {self.shape.family}), {compute.device}, "
+            f"{compute.dtype}, {compute.kernel} kernel{checkpointing}, "
+            f"about {self.compute.estimated_bytes / 1e9:.1f} GB",
+            f"data     {self.job.environment.description}: "
+            f"{len(self.train.problems):,} to train on, {len(self.dev.problems):,} held out",
+            f"train    {config.algorithm}, {self.schedule.steps:,} step(s) of {batch}, "
+            f"rank {train.lora_rank}, learning rate {train.learning_rate:g}",
+        ]
+
     def warnings(self) -> Iterator[str]:
         train, dev = self.train.problems, self.dev.problems
         limit = self.config.train.max_completion_tokens
         yield from self.job.notes + self.job.environment.warnings
-        if (self.job.config.train.max_context_tokens or 0) > self.context:
+        if (self.job.requested.train.max_context_tokens or 0) > self.context:
             yield f"max_context_tokens was lowered to the model's limit, {self.context:,}."
         for name, split in (("training", self.train), ("held-out", self.dev)):
             if split.too_long:
@@ -85,13 +106,17 @@ class Plan:
             yield f"With {len(dev)} held-out task(s), only a large change can be told from chance."
         if (self.config.eval.every or 0) >= self.schedule.steps:
             yield f"eval.every adds nothing to a run of {self.schedule.steps:,} step(s)."
+        if self.config.eval.every and not dev:
+            yield "eval.every and eval.patience do nothing without held-out tasks."
         if self.schedule.steps < FEW_STEPS and not self.config.train.max_steps:
             yield f"{self.schedule.steps} step(s) may be too few to learn from. Raise train.epochs."
 
 
-async def make_plan(job: Job, turns: int = 1) -> Plan:
+async def make_plan(
+    job: Job, turns: int, start: Position, on_progress: Callable[[], None] = lambda: None
+) -> Plan:
     """`turns` is how many an episode is known to take."""
-    config, loaded = job.config_to_run, job.environment
+    config, loaded = job.config, job.environment
     source = ModelSource.find(config.model, config.revision, job.root)
     shape = Architecture.read(source)
     template = ChatTemplate.load(source.folder, source.stop_ids(), job.created, config.thinking)
@@ -104,20 +129,23 @@ async def make_plan(job: Job, turns: int = 1) -> Plan:
     context = min(config.train.max_context_tokens or shape.max_context, shape.max_context)
     sft = config.algorithm == "sft"
     tasks = choose(loaded.train, config.train.max_examples)
-    preparer = Preparer(job.host, template, context, config.train.max_turns)
+    preparer = Preparer(job.host, template, context, config.train.max_turns, on_progress)
     train = await preparer.prepare(tasks, with_gold=sft, gold_must_fit=sft)
     _check_trainable(job, train, context, shape.max_context)
     tasks = choose(loaded.dev, config.eval.max_examples)
     dev = await preparer.prepare(tasks, with_gold=True, gold_must_fit=sft)
 
+    problems = train.problems + dev.problems
+    turns = min(max(turns, *(len(p.answers) for p in problems)), config.train.max_turns)
     longest = _longest(config, train, dev, context, turns)
     compute = plan_compute(shape, config.compute, longest, config.train.lora_rank)
-    if job.earlier:  # it shapes the batches, and so their rounding
-        compute = replace(compute, cache_tokens=job.earlier["cache_tokens"])
+    if job.manifest:  # it shapes the batches, and so their rounding
+        compute = replace(compute, cache_tokens=job.manifest["cache_tokens"])
     if source.commit is None:
         source.weight_files()  # in a folder, finding them costs nothing
     rate = config.train.learning_rate or default_learning_rate(config.algorithm, shape.width)
-    schedule = Schedule.of(config, len(train.problems), rate)
+    schedule = Schedule.of(config, len(train.problems), rate, start)
+    check_pinned_steps(config, schedule.steps)
     resolved = config.updated(
         model=source.id,
         revision=source.commit,
@@ -131,7 +159,8 @@ async def make_plan(job: Job, turns: int = 1) -> Plan:
             activation_checkpointing=compute.activation_checkpointing,
         ),
     )
-    return Plan(job, resolved, source, shape, template, context, train, dev, schedule, compute)
+    parts = (source, shape, template, context, train, dev, schedule, compute, turns)
+    return Plan(job, resolved, *parts)
 
 
 def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> None:
@@ -169,7 +198,6 @@ def _longest(config: Config, train: Split, dev: Split, context: int, turns: int)
     problems = train.problems + dev.problems
     sampled = dev.problems if config.algorithm == "sft" else problems
     golds = [len(Forest.of([turn.ids for turn in p.gold.turns])) for p in problems if p.gold]
-    turns = min(max(turns, *(len(p.answers) for p in problems)), config.train.max_turns)
     written = turns * config.train.max_completion_tokens
     written = min(written, config.train.max_episode_tokens or written)
     added = written + (turns - 1) * _TOKENS_BETWEEN_TURNS

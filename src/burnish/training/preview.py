@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
+from burnish.envs.frozen.freezing import footprint
 from burnish.types import Sample, Turn
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ class Lengths(BaseModel):
         return cls(min=lengths[0], median=median_low(lengths), p95=p95, max=lengths[-1])
 
 
+class Estimate(BaseModel):
+    value: float
+    basis: str
+
+
 class Span(BaseModel):
     text: str
     trained: bool
@@ -36,37 +42,40 @@ class Preview(BaseModel):
 
     name: str
     config: dict[str, Any]
-    family: str
+    summary: list[str]
     parameters: int
     steps: int
-    environment: str
+    steps_done: int
+    estimates: dict[str, Estimate]
     train_tasks: int
     dev_tasks: int
     dropped: dict[str, int]
     prompt_tokens: Lengths | None
     answer_tokens: Lengths | None
-    memory_bytes: int
     example: list[list[Span]]  # one sequence, or more where the template rewrites earlier turns
     warnings: list[str]
 
     @classmethod
-    def of(cls, plan: "Plan") -> "Preview":
-        problems = plan.train.problems
+    def of(cls, plan: "Plan", warnings: list[str]) -> "Preview":
+        from burnish.training.estimates import Estimator
+
+        job, problems = plan.job, plan.train.problems
+        unfrozen = [] if job.manifest else footprint(job.spec, job.environment).warnings
         return cls(
             name=plan.job.run.path.name,
             config=plan.config.model_dump(mode="json"),
-            family=plan.shape.family,
+            summary=plan.summary(),
             parameters=plan.shape.parameters,
             steps=plan.schedule.steps,
-            environment=plan.job.environment.description,
+            steps_done=plan.schedule.start.step,
+            estimates=Estimator(plan).all(),
             train_tasks=len(problems),
             dev_tasks=len(plan.dev.problems),
             dropped={"train": len(plan.train.too_long), "dev": len(plan.dev.too_long)},
             prompt_tokens=Lengths.of([problem.prompt_tokens for problem in problems]),
             answer_tokens=Lengths.of([p.gold.reply_tokens for p in problems if p.gold]),
-            memory_bytes=plan.compute.estimated_bytes,
             example=_example(plan),
-            warnings=list(plan.warnings()),
+            warnings=[*plan.warnings(), *unfrozen, *warnings],
         )
 
 

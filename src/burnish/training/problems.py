@@ -1,7 +1,7 @@
 """An environment's tasks, tokenised: each one's prompt and gold turns, if it fits the context."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
@@ -43,10 +43,12 @@ class Preparer:
     template: ChatTemplate
     context: int
     max_turns: int
+    on_progress: Callable[[], None] = lambda: None
 
     async def prepare(self, tasks: Sequence[Task], with_gold: bool, gold_must_fit: bool) -> Split:
         split = Split()
         for start in range(0, len(tasks), _AT_ONCE):
+            self.on_progress()
             batch = tasks[start : start + _AT_ONCE]
             golds = [self._gold_of(task) if with_gold else [] for task in batch]
             heard = await asyncio.gather(*map(self._listen, batch, golds))

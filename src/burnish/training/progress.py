@@ -1,40 +1,44 @@
-"""How a run tells people what it is doing."""
+"""How a run tells people what it is doing: in lines, which its log keeps."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+import re
+from collections.abc import Callable, Iterator
 
 from burnish.errors import shorten
-from burnish.runs.folder import Record, RunFolder
+from burnish.redaction import redact
+from burnish.runs.folder import Record
+
+Say = Callable[[str], None]
+
+STEP_LINE = re.compile(
+    r"step +(?P<step>\d+)/(?P<steps>[1-9]\d*)  (?P<figures>.*?)(  (?P<reply>reply: .*))?"
+)
+_SAMPLE_WIDTH = 60
 
 
-@dataclass(frozen=True)
-class StepReport:
-    metrics: Record
-    steps: int
-    seconds_left: float
-    sample: str | None
+def step_line(metrics: Record, steps: int, seconds_left: float, sample: str | None) -> str:
+    parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}", *figures(metrics)]
+    parts += [f"{metrics['tokens_per_second']:,.0f} tokens/s", f"{clock(seconds_left)} left"]
+    if metrics["skipped"]:
+        parts.append(f"no update ({metrics['skipped']})")
+    if sample is not None:
+        parts.append(f"reply: {shorten(redact(sample), _SAMPLE_WIDTH)}")
+    return "  ".join(parts)
 
-    def line(self, sample_width: int = 60) -> str:
-        metrics = self.metrics
-        parts = [f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}", *self.figures()]
-        if self.sample is not None and sample_width:
-            parts.append(f"reply: {shorten(self.sample, sample_width)}")
-        return "  ".join(parts)
 
-    def figures(self) -> list[str]:
-        metrics = self.metrics
-        lead = "reward" if "reward" in metrics else "loss"
-        parts = [
-            f"{lead} " + ("none" if metrics[lead] is None else f"{metrics[lead]:.3f}"),
-            f"{metrics['tokens_per_second']:,.0f} tokens/s",
-            f"{clock(self.seconds_left)} left",
-        ]
-        if metrics.get("unscored"):
-            parts.append(f"{metrics['unscored']} unscored")
-        if metrics["skipped"]:
-            parts.append(f"no update ({metrics['skipped']})")
-        return parts
+def figures(metrics: Record) -> Iterator[str]:
+    def number(name: str, form: str) -> str:
+        return "none" if metrics[name] is None else format(metrics[name], form)
+
+    if "reward" not in metrics:
+        yield f"loss {number('loss', '.3f')}"
+        return
+    yield f"reward {number('reward', '.3f')}"
+    yield f"flat groups {metrics['flat_groups'] / metrics['tasks']:.0%}"
+    yield f"length {metrics['reply_tokens']:.0f}"
+    for label, count in (("cut off", "truncated"), ("discarded",) * 2, ("unscored",) * 2):
+        yield f"{label} {metrics[count] / metrics['episodes']:.0%}"
+    yield f"entropy {number('entropy', '.2f')}"
+    yield f"mismatch {number('logprob_mismatch', '.0e')}"
 
 
 def clock(seconds: float) -> str:
@@ -43,36 +47,5 @@ def clock(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
-class Progress(Protocol):
-    def note(self, text: str) -> None: ...
-
-    def step(self, report: StepReport) -> None: ...
-
-
-@dataclass(frozen=True)
-class Lines:
-    """Progress as plain lines."""
-
-    write: Callable[[str], None]
-
-    def note(self, text: str) -> None:
-        self.write(text)
-
-    def step(self, report: StepReport) -> None:
-        self.write(report.line())
-
-
-@dataclass(frozen=True)
-class Logged:
-    """Progress that also goes to the run's log."""
-
-    shown: Progress
-    run: RunFolder
-
-    def note(self, text: str) -> None:
-        self.run.log(text)
-        self.shown.note(text)
-
-    def step(self, report: StepReport) -> None:
-        self.run.log(report.line())
-        self.shown.step(report)
+def size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 0.1):,.1f} MB"

@@ -8,7 +8,9 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from burnish.algorithms.grpo import is_flat
+from burnish.algorithms.protocol import Algorithm
 from burnish.forest import shared_length
+from burnish.redaction import secret_in, secrets
 from burnish.runs.folder import Record
 from burnish.types import Example, Group, Ids, Turn
 
@@ -28,9 +30,12 @@ def update_metrics(gradient: "Gradient | None") -> Record:
     }
 
 
-def rollout_metrics(groups: Sequence[Group], gradient: "Gradient | None") -> Record:
+def rollout_metrics(
+    groups: Sequence[Group], gradient: "Gradient | None", algorithm: Algorithm
+) -> Record:
     rollouts = [rollout for group in groups for rollout in group]
     rewards = [rollout.reward for rollout in rollouts if rollout.reward]
+    logprobs = [p for rollout in rollouts for turn in rollout.turns for p in turn.sample.logprobs]
     named = defaultdict(list)
     for reward in rewards:
         for name, value in reward.metrics.items():
@@ -38,9 +43,11 @@ def rollout_metrics(groups: Sequence[Group], gradient: "Gradient | None") -> Rec
     return {
         "reward": fmean(reward.score for reward in rewards) if rewards else None,
         "logprob_mismatch": _finite(gradient.logprob_mismatch) if gradient else None,
+        "entropy": -fmean(logprobs) if logprobs else None,  # an unbiased estimate, for free
         "episodes": len(rollouts),
         "unscored": len(rollouts) - len(rewards),
         "truncated": sum(rollout.truncated for rollout in rollouts),
+        "discarded": sum(map(algorithm.discards, rollouts)),
         "flat_groups": sum(map(is_flat, groups)),
         "reply_tokens": fmean(rollout.reply_tokens for rollout in rollouts),
         "turns": fmean(len(rollout.turns) for rollout in rollouts),
@@ -50,10 +57,14 @@ def rollout_metrics(groups: Sequence[Group], gradient: "Gradient | None") -> Rec
 
 def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Iterator[Record]:
     advantages = {id(example.rollout): example.advantage for example in examples}
+    known_secrets = secrets()
     for number, group in enumerate(groups):
         # An environment's own input may hold NaN, which a JSON file may not.
         shown_input = json.loads(json.dumps(group[0].task.input, default=str), parse_constant=str)
         for rollout in group:
+            turns = list(_turn_records(rollout.turns))
+            if secret_in([list(rollout.messages), rollout.text], known_secrets):
+                turns = [turn | {"prompt": None, "tokens": None} for turn in turns]  # they spell it
             yield {
                 "group": number,
                 "task": rollout.task.id,
@@ -65,7 +76,7 @@ def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Ite
                 "error": rollout.error,
                 "cap": rollout.cap,
                 "messages": rollout.messages if len(rollout.turns) > 1 else None,
-                "turns": list(_turn_records(rollout.turns)),
+                "turns": turns,
             }
 
 

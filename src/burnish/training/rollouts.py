@@ -35,6 +35,7 @@ class Player:
     max_turns: int = 50
     max_episode_tokens: int | None = None
     per_turn: bool = False  # whether Reward.per_turn is trained on
+    on_episode: Callable[[], None] = lambda: None
 
 
 class StartingGate:
@@ -147,6 +148,7 @@ async def play(
             return await _episode(host, tasks[index], policy, player.per_turn)
         finally:
             gate.arrive(place)
+            player.on_episode()
 
     episodes = [asyncio.create_task(episode(place)) for place in range(len(tasks) * group_size)]
     try:

@@ -5,8 +5,10 @@ import math
 import random
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from burnish.config.schema import Config
+from burnish.runs.checkpoints import Checkpoint
 
 WARMUP_SHARE, MAX_WARMUP_STEPS = 0.05, 100
 # The best rate falls as layers widen. These were tuned at the reference width.
@@ -22,6 +24,17 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
+class Position(NamedTuple):
+    """How far a run has come: its steps, and the tasks that they drew."""
+
+    step: int = 0
+    draws: int = 0
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None) -> "Position":
+        return cls(checkpoint.step, checkpoint.state()["draws"]) if checkpoint else cls()
+
+
 @dataclass(frozen=True)
 class Schedule:
     tasks: int
@@ -29,20 +42,28 @@ class Schedule:
     draws: int
     peak_rate: float
     seed: int
+    start: Position  # an extended run may go on from a last step that was not full
 
     @classmethod
-    def of(cls, config: Config, tasks: int, peak_rate: float) -> "Schedule":
+    def of(cls, config: Config, tasks: int, peak_rate: float, start: Position) -> "Schedule":
         train, per_step = config.train, config.tasks_per_step
-        draws = train.max_steps * per_step if train.max_steps else train.epochs * tasks
-        return cls(tasks, per_step, draws, peak_rate, config.seed)
+        if train.max_steps:
+            draws = start.draws + (train.max_steps - start.step) * per_step
+        else:
+            draws = train.epochs * tasks
+        return cls(tasks, per_step, draws, peak_rate, config.seed, start)
 
     @property
     def steps(self) -> int:
-        return math.ceil(self.draws / self.per_step)
+        return self.start.step + math.ceil((self.draws - self.start.draws) / self.per_step)
+
+    def after(self, step: int) -> Position:
+        drawn = self.start.draws + (step - self.start.step) * self.per_step
+        return Position(step, min(drawn, self.draws))
 
     def indices(self, step: int) -> list[int]:
         """The step's tasks. Every epoch is a new shuffle."""
-        draws = range((step - 1) * self.per_step, min(step * self.per_step, self.draws))
+        draws = range(self.after(step - 1).draws, self.after(step).draws)
         places = (divmod(draw, self.tasks) for draw in draws)
         return [_shuffle(self.tasks, self.seed, epoch)[place] for epoch, place in places]
 

@@ -11,7 +11,6 @@ from burnish.envs.rewards.stock import gold_answer
 from burnish.statistics import paired_interval
 from burnish.types import is_structured
 
-VERDICT_FILE = "verdict.json"
 SHOWN_EXAMPLES = 3
 OPEN_ENDED_WORDS = 5
 SMALLEST_LOSS_CHANGE = 0.005  # even a nudge that alters no reply can be statistically clear
@@ -72,6 +71,7 @@ class Verdict(BaseModel):
     loss_interval: Interval | None
     steps: int
     adapter: Path
+    adapter_step: int
     examples: list[BeforeAndAfter]
     warnings: list[str]
 
@@ -110,14 +110,12 @@ def judge(
     name: str,
     steps: int,
     adapter: Path,
+    adapter_step: int,
     reward_is_a_default: bool,
     warnings: list[str],
 ) -> Verdict:
     score, loss = Comparison(base, tuned, "score"), Comparison(base, tuned, "loss")
-    golds = [outcome.gold for outcome in base if outcome.gold]
-    by_loss = (
-        reward_is_a_default and loss.count > 0 and is_open_ended(golds) and score.verdict != "worse"
-    )
+    by_loss = loss_leads(base, reward_is_a_default) and loss.count > 0 and score.verdict != "worse"
 
     def side(outcomes: Sequence[Outcome], score: float | None, loss: float | None) -> Side:
         unscored = sum(outcome.score is None for outcome in outcomes)
@@ -137,9 +135,15 @@ def judge(
         loss_interval=loss.interval,
         steps=steps,
         adapter=adapter,
+        adapter_step=adapter_step,
         examples=_examples(base, tuned),
         warnings=warnings,
     )
+
+
+def loss_leads(base: Sequence[Outcome], reward_is_a_default: bool) -> bool:
+    golds = [outcome.gold for outcome in base if outcome.gold]
+    return reward_is_a_default and bool(golds) and is_open_ended(golds)
 
 
 def is_open_ended(golds: Sequence[str]) -> bool:

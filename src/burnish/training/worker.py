@@ -1,175 +1,196 @@
-"""Wires a plan into a run: the model, the loop, both evaluations and the verdict."""
+"""One attempt at a frozen run: the model, the loop, the evaluations and the verdict."""
 
 import asyncio
+import os
 import platform
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from importlib.metadata import version
 
-import torch
 from safetensors import SafetensorError
 
 from burnish.algorithms.grpo import Grpo
 from burnish.algorithms.protocol import Algorithm
 from burnish.algorithms.sft import Sft
-from burnish.errors import BurnishError, RunError, shorten
+from burnish.blocking import interruptible
+from burnish.learner.learner import Learner
 from burnish.model.backend import Backend
-from burnish.model.lora import Adapter
-from burnish.runs.folder import Record, staged
+from burnish.model.tuned import TunedModel
+from burnish.runs.checkpoints import Checkpoint, best_step
+from burnish.runs.files import staged
+from burnish.runs.folder import VERDICT_FILE, RunFolder
+from burnish.runs.heartbeat import Heartbeat
+from burnish.runs.rewinding import rewind
 from burnish.sampler.engine import LocalSampler
-from burnish.training.checkpoints import restore, save_checkpoint
-from burnish.training.evaluation import evaluate
+from burnish.sinks.mirror import mirroring
+from burnish.training.amending import check_unedited
+from burnish.training.checkpoints import Saver, first_adapter, load_adapter
 from burnish.training.feeds import Feed, GoldFeed, PlayedFeed
-from burnish.training.health import has_moved, mostly_unscored
-from burnish.training.loop import METRICS_FILE, Loop
-from burnish.training.plan import Plan
-from burnish.training.progress import Logged, Progress
+from burnish.training.freezing import check_model, drift
+from burnish.training.health import has_moved
+from burnish.training.held_out import BASE, HeldOut
+from burnish.training.job import Job
+from burnish.training.loop import Loop
+from burnish.training.plan import Plan, make_plan
+from burnish.training.progress import Say
 from burnish.training.rollouts import Player
-from burnish.training.schedule import derive_seed
-from burnish.training.verdict import VERDICT_FILE, Outcome, Verdict, judge, mean_of
+from burnish.training.schedule import Position
+from burnish.training.telemetry import describe_hardware, recording_usage
+from burnish.training.trends import WINDOW, entropy_collapse, mostly_cut_off, reward_without_gain
+from burnish.training.verdict import judge
+
+_LOCK_POLL_SECONDS = 0.05
 
 
-async def work(plan: Plan, model: Backend, shown: Progress, opening: list[str]) -> Verdict:
-    """Creates or resumes the run, and records how it ends. `opening` has been shown already."""
-    run = plan.job.run
-    if not plan.job.earlier:
-        _create(plan, shown)
-    with run.locked():
-        run.log("\n".join(opening))
-        run.set_state("running")
-        try:
-            verdict = await _Worker(plan, model, Logged(shown, run)).finish()
-        except (asyncio.CancelledError, KeyboardInterrupt):
-            run.set_state("cancelled")
-            raise
-        except Exception as error:
-            failure = _explain(error, plan)
-            with suppress(OSError):  # on a full disk, the first error is the one to report
-                run.set_state("failed", error=str(failure))
-                run.log(f"error: {failure}")
-            raise failure from failure.__cause__
-        run.set_state("done")
-    return verdict
-
-
-def _create(plan: Plan, progress: Progress) -> None:
-    run = plan.job.run
-    if run.ended_empty():
-        with run.locked():
-            moved = run.set_aside(run.path)
-        progress.note(f"An earlier run of this name saved nothing. It was moved to {moved}.")
-    libraries = {name: version(name) for name in ("burnish", "torch", "transformers")}
-    manifest: Record = {
-        "config": plan.config.model_dump(mode="json"),
-        **plan.job.identity,
-        "model": {"id": plan.source.id, "commit": plan.source.commit},
-        "environment": {"commit": plan.job.spec.commit},
-        "system": plan.system,
-        "steps": plan.schedule.steps,
-        "versions": libraries | {"python": platform.python_version()},
-        "created": plan.job.created.isoformat(),
-        "cache_tokens": plan.compute.cache_tokens,
-        "threads": torch.get_num_threads(),
-    }
-    run.create(manifest)
-
-
-def _explain(error: Exception, plan: Plan) -> Exception:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
-        return RunError(
-            "The machine ran out of memory.",
-            mend=f"Set compute.token_budget below {plan.compute.token_budget}, or "
-            "compute.activation_checkpointing = true.",
-        )
-    if isinstance(error, OSError | SafetensorError) and not isinstance(error, BrokenPipeError):
-        error = RunError(
-            f"Cannot write to the run's folder: {shorten(error, 160)}",
-            mend="Free some disk space. The same command then resumes the run.",
-        )
-    if isinstance(error, BurnishError) and not (error.where or error.key):
-        error.where = str(plan.job.run.path)
-    return error
-
-
-def _mostly_scored(outcomes: list[Outcome]) -> list[Outcome]:
-    errors = [outcome.error for outcome in outcomes if outcome.score is None]
-    if 2 * len(errors) > len(outcomes):
-        raise mostly_unscored(len(errors), len(outcomes), errors[-1])
-    return outcomes
+async def work(run: RunFolder, attempt: int, say: Say) -> None:
+    async with AsyncExitStack() as stack:
+        while not (lock := run.claim_work()):  # an earlier worker is still saving
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+        stack.enter_context(lock)
+        heartbeat, manifest = Heartbeat(run, attempt), run.manifest()
+        with interruptible():
+            check_unedited(run, manifest)
+            checkpoint = rewind(run, attempt, say)
+            start = Position.of(checkpoint)
+            heartbeat.step, device = start.step, manifest["config"]["compute"]["device"]
+            place = {"pid": os.getpid(), "host": platform.node()}
+            place["hardware"] = describe_hardware(device)
+            run.record("started", state="running", attempt=attempt, step=start.step, **place)
+            job = await stack.enter_async_context(Job.frozen(run, manifest))
+            plan = await make_plan(job, manifest["turns"], start, heartbeat.beat)
+            check_model(plan, manifest)
+            warnings = (f"warning: {warning}" for warning in (*plan.warnings(), *drift(manifest)))
+            say("\n".join([*plan.summary(), *warnings]))
+            stack.enter_context(mirroring(run, plan.config, say))
+            stack.enter_context(recording_usage(run, device))
+            model = TunedModel(plan.source, plan.shape, plan.compute.placement)
+            worker = _Worker(plan, model, checkpoint, heartbeat, say)
+        await worker.finish()
 
 
 class _Worker:
-    def __init__(self, plan: Plan, model: Backend, progress: Progress) -> None:
-        self._plan, self._run, self._progress = plan, plan.job.run, progress
-        sampler = LocalSampler(model, plan.compute)
+    def __init__(
+        self, plan: Plan, model: Backend, start: Checkpoint | None, heartbeat: Heartbeat, say: Say
+    ) -> None:
+        self._plan, self._run, self._model = plan, plan.job.run, model
+        self._heartbeat, self._say = heartbeat, say
         self._player = Player(
-            sampler,
+            LocalSampler(model, plan.compute, heartbeat.beat),
             plan.template,
             plan.context,
             plan.train_sampling,
             max_turns=plan.config.train.max_turns,
             max_episode_tokens=plan.config.train.max_episode_tokens,
+            on_episode=heartbeat.beat,
         )
-        self._learner, done = restore(plan, model, progress)
-        self._history = self._run.lines(METRICS_FILE)[:done]
-        if len(self._history) < done:
-            raise RunError(
-                f"{METRICS_FILE} has lost lines.", mend="Restore it, or use a new --name."
-            )
-        self._run.write_lines(METRICS_FILE, self._history)
-        if done:
-            progress.note(f"Resuming after step {done}.")
+        adapter = load_adapter(plan, model, start) if start else first_adapter(plan, model)
+        self._learner = Learner(model, adapter, plan.compute, self._between_micro_batches)
+        self._history = start.history() if start else []
+        if start:
+            self._learner.load_optimiser(start.path)
+            say(f"Resuming after step {start.step}.")
+        self._saver = Saver(plan, self._learner, self._history, heartbeat, say)
+        self._held_out = HeldOut(plan, self._player, self._learner, heartbeat, say)
+        self._warned: set[int] = set()
 
-    async def finish(self) -> Verdict:
-        plan, run = self._plan, self._run
-        stored = [Outcome.model_validate(record) for record in run.lines("eval/base.jsonl")]
-        base = stored or _mostly_scored(await self._outcomes("base", None))
+    async def finish(self) -> None:
+        """Each part is skipped if an earlier attempt completed it."""
+        plan, held_out = self._plan, self._held_out
+        inherited = held_out.stored(BASE)
+        await held_out.of(BASE, None)
         await self._train()
-        if not run.adapter.exists():
-            with staged(run.adapter) as folder:
-                self._learner.adapter.save(folder, plan.source)
-        if stored and plan.job.environment.code_digest:  # what that code reads may have changed
-            base = _mostly_scored(await self._outcomes("base", None))
-        final = f"step-{plan.schedule.steps}"
-        tuned = _mostly_scored(await self._outcomes(final, self._learner.adapter))
+        last, adapter = len(self._history), self._learner.adapter
+        chosen = last
+        if plan.config.eval.patience:
+            await held_out.of(last, adapter)
+            self._saver.prune()
+            chosen = self._best_whole() or last
+        if chosen != last:
+            adapter = load_adapter(plan, self._model, Checkpoint(self._run, chosen))
+        self._heartbeat.enter("saving")
+        if not self._run.adapter.exists():
+            with staged(self._run.adapter) as folder:
+                adapter.save(folder, plan.source)
+        if inherited and plan.job.spec.kind == "code" and not held_out.stored(last):
+            await held_out.recheck_base()
+        base, tuned = await held_out.of(BASE, None), await held_out.of(chosen, adapter)
+        self._heartbeat.enter("saving")
+        self._saver.prune()
+        warnings = [*plan.warnings(), *self._trends(chosen), self._bias_of(chosen)]
         verdict = judge(
             base,
             tuned,
-            name=run.path.name,
-            steps=plan.schedule.steps,
-            adapter=run.adapter.absolute(),
-            reward_is_a_default=plan.config.algorithm == "sft"
-            and not plan.job.environment.reward_chosen,
-            warnings=list(plan.warnings()),
+            name=self._run.name,
+            steps=last,
+            adapter=self._run.adapter.absolute(),
+            adapter_step=chosen,
+            reward_is_a_default=held_out.reward_is_a_default,
+            warnings=[warning for warning in warnings if warning],
         )
-        run.write(VERDICT_FILE, verdict.model_dump(mode="json"))
-        return verdict
+        self._run.write(VERDICT_FILE, verdict.model_dump(mode="json"))
 
     async def _train(self) -> None:
-        plan = self._plan
+        plan, history = self._plan, self._history
         algorithm, feed = self._algorithm_and_feed()
-        loop = Loop(
-            algorithm,
-            feed,
-            self._learner,
-            plan.schedule,
-            self._run,
-            self._progress,
-            self._after_step,
-            self._history,
-        )
+        watchers = (self._run, self._say, self._heartbeat, self._goes_on_after)
         try:
-            await loop.train()
+            if not history or await self._goes_on_after(len(history)):
+                await Loop(
+                    algorithm, feed, self._learner, plan.schedule, *watchers, history
+                ).train()
         except BaseException:
             with suppress(OSError, SafetensorError):  # the first error is the one to report
                 self._save_what_was_learned()
             raise
 
+    async def _goes_on_after(self, step: int) -> bool:
+        every, is_last = self._plan.config.eval.every, step == self._plan.schedule.steps
+        is_evaluated = bool(every and step % every == 0 and not is_last)
+        self._saver.save_if_due(is_evaluated)
+        if is_evaluated:
+            await self._held_out.of(step, self._learner.adapter, needed=False)
+        self._saver.prune()
+        for kind, warning in enumerate(self._trends(step, is_evaluated) if step >= WINDOW else ()):
+            if warning and kind not in self._warned:
+                self._warned.add(kind)
+                self._say(f"warning: {warning}")
+        if is_evaluated and self._held_out.is_out_of_patience():
+            self._say(f"Stopping early: nothing has beaten step {best_step(self._run)}.")
+            return False
+        return True
+
+    def _trends(self, step: int, is_evaluated: bool = True) -> list[str | None]:
+        history = self._history[:step]
+        found = [entropy_collapse(history), mostly_cut_off(history, self._plan.config.train)]
+        if is_evaluated and (tuned := self._held_out.stored(step)):
+            found.append(reward_without_gain(history, self._held_out.stored(BASE) or [], tuned))
+        return found
+
+    def _best_whole(self) -> int | None:
+        best = best_step(self._run)
+        if best and not Checkpoint(self._run, best).is_whole():
+            self._say(f"warning: the best checkpoint, of step {best}, is damaged or gone.")
+            return None
+        return best
+
+    def _bias_of(self, chosen: int) -> str | None:
+        if not (self._plan.config.eval.patience and self._plan.dev.problems):
+            return None
+        return (
+            f"The adapter is that of step {chosen}, which did best on these same held-out tasks. "
+            "That flatters its score a little."
+        )
+
+    def _between_micro_batches(self) -> None:
+        """An update can take minutes, and has no await at which a cancellation would land."""
+        self._heartbeat.beat()
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError
+
     def _save_what_was_learned(self) -> None:
         learner, step = self._learner, len(self._history)
         if learner.consistent and learner.adapter.version <= step and has_moved(learner.adapter):
-            save_checkpoint(self._plan, learner, step)
-            self._progress.note(f"Saved step {step}.")
+            self._saver.save()
+            self._say(f"Saved step {step}.")
 
     def _algorithm_and_feed(self) -> tuple[Algorithm, Feed]:
         plan, train = self._plan, self._plan.config.train
@@ -178,33 +199,3 @@ class _Worker:
         if plan.config.algorithm == "sft":
             return Sft(), GoldFeed(*common)
         return Grpo(train.mask_truncated), PlayedFeed(*common, plan.job.host, train.group_size)
-
-    async def _after_step(self, step: int) -> None:
-        config, last = self._plan.config, step == self._plan.schedule.steps
-        if self._learner.adapter.version and (last or step % config.train.save_every == 0):
-            save_checkpoint(self._plan, self._learner, step)
-        if config.eval.every and step % config.eval.every == 0 and not last:
-            await self._outcomes(f"step-{step}", self._learner.adapter)
-
-    async def _outcomes(self, name: str, adapter: Adapter | None) -> list[Outcome]:
-        """Evaluates and stores."""
-        plan, file = self._plan, f"eval/{name}.jsonl"
-        if not plan.dev.problems:
-            return []
-        label = "the base model" if adapter is None else name.replace("-", " ")
-        self._progress.note(f"Scoring {label} on {len(plan.dev.problems):,} held-out task(s)…")
-        outcomes = await evaluate(
-            plan.job.host,
-            plan.dev.problems,
-            replace(self._player, sampling=plan.eval_sampling, adapter=adapter),
-            self._learner,
-            derive_seed(plan.config.seed, "eval"),
-        )
-        self._run.write_lines(file, (outcome.model_dump(mode="json") for outcome in outcomes))
-        means = {"score": mean_of(outcomes, "score"), "loss": mean_of(outcomes, "loss")}
-        figures = [f"{measure} {mean:.3f}" for measure, mean in means.items() if mean is not None]
-        self._progress.note(f"Held-out, {label}: {', '.join(figures) or 'nothing was scored'}")
-        if unscored := [outcome for outcome in outcomes if outcome.error]:
-            count = f"{len(unscored)} held-out episode(s) were not scored"
-            self._progress.note(f"warning: {count}. Task {unscored[0].task}:\n{unscored[0].error}")
-        return outcomes

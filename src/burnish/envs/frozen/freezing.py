@@ -107,14 +107,21 @@ def thaw(
     return spec, Contents(train, dev, warnings=warnings, **details)
 
 
-def edited_sources(record: Mapping[str, Any], folder: Path) -> list[str]:
-    """The originals that were read while loading, and have since changed or gone."""
+def edited_sources(
+    record: Mapping[str, Any], folder: Path, now_at: Path | None = None
+) -> list[str]:
+    """The originals that were read while loading, and have since changed or gone.
+
+    `now_at` is what the environment's id leads to now, in case its project has moved.
+    """
     try:
         sources = json.loads((folder / DIGESTS_FILE).read_text())["sources"]
         origin = Path(record["origin"])
-        home = origin.parent if record["origin"] in sources else origin
-        edited = [name for name, digest in sources.items() if _digest(Path(name)) != digest]
-        return sorted(os.path.relpath(name, home) for name in edited)
+        home = place = origin.parent if record["origin"] in sources else origin
+        if now_at and now_at.exists():
+            place = now_at if now_at.is_dir() else now_at.parent
+        named = {os.path.relpath(name, home): digest for name, digest in sources.items()}
+        return sorted(name for name, digest in named.items() if _digest(place / name) != digest)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return []  # thaw reports a damaged run
 

@@ -1,0 +1,113 @@
+"""Runs, their checkpoints and their rollouts, in words."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from burnish.errors import shorten
+from burnish.invocation import command, from_here
+from burnish.runs.rollouts import StoredRollout
+from burnish.runs.status import RunStatus
+from burnish.training.progress import clock, figures, size
+
+if TYPE_CHECKING:
+    from burnish.api.runs import SavedCheckpoint
+
+
+def run_table(runs: Sequence[RunStatus]) -> list[str]:
+    rows = [
+        (one.name, one.state, _steps(one), one.algorithm or "", clock(one.seconds), _result(one))
+        for one in runs
+    ]
+    return _table(("name", "state", "step", "algorithm", "time", "result"), rows)
+
+
+def checkpoint_table(checkpoints: Sequence["SavedCheckpoint"]) -> list[str]:
+    rows = [
+        (
+            str(one.step),
+            size(one.bytes),
+            *("" if value is None else f"{value:.3f}" for value in (one.score, one.loss)),
+            "damaged" if not one.whole else "best" if one.best else "",
+        )
+        for one in checkpoints
+    ]
+    return _table(("step", "size", "score", "loss", ""), rows)
+
+
+def status_lines(status: RunStatus) -> Iterator[str]:
+    fields = {
+        "run": f"{status.name}, in {from_here(status.path)}",
+        "state": status.state + (f" ({status.phase})" if status.phase else ""),
+        "model": f"{status.model}, by {status.algorithm}",
+        "step": ", ".join([_steps(status), *(figures(status.metrics) if status.metrics else ())]),
+        "time": f"{clock(status.seconds)}, in {status.attempts} attempt(s)",
+        "cost": status.cost is not None and f"{status.cost:,.2f}",
+        "hardware": status.hardware and _hardware(status.hardware, status.usage or {}),
+        "result": status.verdict and _result(status),
+        **status.links,
+        "error": status.error,
+        "next": _next(status),
+    }
+    yield from (f"{label:10}{text}" for label, text in fields.items() if text)
+
+
+def rollout_lines(rollout: StoredRollout) -> Iterator[str]:
+    reward = "unscored" if rollout.reward is None else f"reward {rollout.reward:.4g}"
+    notes = [reward, *(f"{name} {value:.4g}" for name, value in rollout.metrics.items())]
+    if isinstance(rollout.advantage, float):
+        notes.append(f"advantage {rollout.advantage:+.3g}")
+    notes += ["cut off"] * rollout.truncated
+    yield f"step {rollout.step}, task {shorten(rollout.task)}: {', '.join(notes)}"
+    asked = (
+        rollout.input if _is_chat(rollout.input) else [{"role": "task", "content": rollout.input}]
+    )
+    replies = [{"role": "assistant", "content": reply} for reply in rollout.replies]
+    failure = [{"role": "error", "content": rollout.error}] if rollout.error else []
+    for message in [*(rollout.messages or [*asked, *replies]), *failure]:
+        parts = (
+            message.get("reasoning_content"),
+            message.get("content"),
+            message.get("tool_calls"),
+        )
+        text = "\n".join(map(str, filter(None, parts)))
+        yield f"  {message.get('role')!s:10}" + text.rstrip().replace("\n", "\n" + " " * 12)
+    yield ""
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(message, dict) for message in value)
+
+
+def _steps(status: RunStatus) -> str:
+    return f"{status.step}/{status.steps}" if status.steps else ""
+
+
+def _result(status: RunStatus) -> str:
+    if status.error:
+        return shorten(status.error.partition("\n")[0], 70)
+    change = "" if status.difference is None else f" (score {status.difference:+.3f})"
+    return f"{status.verdict or ''}{change}"
+
+
+def _hardware(hardware: dict[str, Any], usage: dict[str, Any]) -> str:
+    parts = [f"{hardware['name']} with {size(hardware['memory_bytes'])}"]
+    if used := usage.get("device_memory_bytes") or usage.get("memory_bytes"):
+        parts.append(f"{size(used)} used")
+    if usage.get("utilisation") is not None:
+        parts.append(f"{usage['utilisation']:.0%} busy")
+    if usage.get("watts") is not None:
+        parts.append(f"{usage['watts']:.0f} W")
+    return ", ".join(parts)
+
+
+def _next(status: RunStatus) -> str:
+    if status.state == "done":
+        return command("chat", status.name)
+    if status.state in ("failed", "cancelled"):
+        return command("runs", "resume", status.name)
+    return command("runs", "log", status.name, "--follow")
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]

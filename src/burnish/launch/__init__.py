@@ -1,0 +1,1 @@
+"""Where a run's worker runs, and what watches over it."""

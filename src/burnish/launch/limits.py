@@ -1,0 +1,20 @@
+"""How long a supervisor waits, and how often it tries."""
+
+from burnish.config.schema import Config
+
+STALL_SECONDS, LOADING_SECONDS = 600.0, 1800.0
+FREE_ATTEMPTS, PAID_ATTEMPTS = 5, 2
+
+
+def stall_seconds(config: Config, phase: str) -> float:
+    """By default an environment's own deadlines come first, since they cost only an episode."""
+    chosen: float | None = getattr(config.limits, f"{phase}_seconds")
+    deadline = config.environment.timeout_seconds
+    if phase == "loading":
+        return chosen or max(LOADING_SECONDS, 12 * deadline)
+    return chosen or max(STALL_SECONDS, 4 * deadline * (phase in ("sampling", "evaluation")))
+
+
+def max_attempts(config: Config) -> int:
+    default = PAID_ATTEMPTS if config.compute.price_per_hour else FREE_ATTEMPTS
+    return config.limits.max_attempts or default

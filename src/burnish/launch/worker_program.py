@@ -1,0 +1,58 @@
+"""The program that a supervisor starts for each attempt."""
+
+import faulthandler
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from burnish.launch.child import receive, send
+from burnish.runs.folder import RunFolder
+
+ORPHAN_SECONDS = 6  # for which a worker that nobody watches may still save
+STACKS_FILE = "stacks.txt"
+# Standard input closes when the supervisor ends, however it does.
+_GUARDIAN = 'read _; kill -s TERM "$1"; kill -s CONT "$1"; sleep "$2"; kill -s KILL 0'
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    guardian = _start_guardian()  # noqa: F841 (held, so that Python does not warn of it)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from burnish.training.attempt import make_attempt
+
+    channel = socket.socket(fileno=descriptor)
+    orders, _ = receive(channel)
+    if orders is None:
+        return
+    run, attempt = RunFolder(Path(orders["run"])), orders["attempt"]
+    run.capture_output()
+    stacks = (run.attempt_folder(attempt) / STACKS_FILE).open("ab")
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
+    with suppress(OSError):  # where the environment's own relative paths began
+        os.chdir(run.manifest()["directory"])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _stop)
+    ending = make_attempt(run, attempt, run.log)
+    with suppress(OSError):
+        send(channel, ending.stored())
+    sys.stderr.flush()
+    os._exit(0)  # all is stored, and unloading torch takes a second
+
+
+def _start_guardian() -> "subprocess.Popen[bytes]":
+    arguments = ["guardian", str(os.getpid()), str(ORPHAN_SECONDS)]
+    quiet = subprocess.DEVNULL
+    script = f"trap '' HUP INT TERM; {_GUARDIAN}"
+    guardian = subprocess.Popen(["/bin/sh", "-c", script, *arguments], stdout=quiet, stderr=quiet)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    return guardian
+
+
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a second one must not break into the saving
+    signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,43 @@
+"""Reads a run's log as it grows."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from burnish.redaction import redact
+from burnish.runs.folder import LOG_FILE, RunFolder
+from burnish.runs.status import state_of
+
+_POLL_SECONDS = 0.05
+
+
+class LogReader:
+    def __init__(self, run: RunFolder, without_error: bool = False) -> None:
+        """`without_error` is for a caller that reports the run's failure itself."""
+        self._run, self._without_error = run, without_error
+        self._offset = 0
+
+    def new_lines(self) -> list[str]:
+        data = b""
+        with suppress(OSError), (self._run.path / LOG_FILE).open("rb") as file:
+            file.seek(self._offset)
+            data = file.read()
+        whole = data[: data.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        text = whole.decode(errors="replace")
+        if self._without_error and "error: " in text and (error := state_of(self._run)[1]):
+            text = text.replace(redact(f"error: {error}\n"), "")
+        return text.split("\n")[:-1]
+
+    def until_the_end(self) -> Iterator[str]:
+        while self._run.is_claimed():
+            yield from self.new_lines()
+            time.sleep(_POLL_SECONDS)
+        yield from self.new_lines()
+
+
+def wait_for_the_end(run: RunFolder, patience: float = math.inf) -> None:
+    given_up = time.monotonic() + patience
+    while (run.is_claimed() or run.has_worker()) and time.monotonic() < given_up:
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,116 @@
+"""What a run's folder says of it now. A recorded state counts only while its locks are held."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from burnish.errors import BurnishError, InputError
+from burnish.runs.attempts import LOST, restored_error, seconds_spent
+from burnish.runs.folder import METRICS_FILE, VERDICT_FILE, Record, RunFolder
+from burnish.runs.heartbeat import last_beat
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+
+_TAIL_BYTES = 2**16
+
+
+class RunStatus(BaseModel):
+    """A run at one moment. What is not known, or does not apply, is None."""
+
+    name: str
+    path: Path
+    state: State
+    step: int = 0
+    steps: int | None = None
+    phase: str | None = None
+    attempts: int = 0
+    pid: int | None = None
+    algorithm: str | None = None
+    model: str | None = None
+    created: str | None = None
+    seconds: float = 0.0
+    cost: float | None = None
+    metrics: dict[str, Any] | None = None
+    hardware: dict[str, Any] | None = None
+    usage: dict[str, Any] | None = None
+    verdict: str | None = None
+    difference: float | None = None
+    links: dict[str, str] = {}
+    error: str | None = None
+
+
+def status_of(run: RunFolder) -> RunStatus:
+    manifest = run.manifest()
+    try:
+        return _status(run, manifest)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise InputError(
+            "The run's records are damaged.",
+            where=str(run.path),
+            mend="Restore them, or start again under another --name.",
+        ) from None
+
+
+def state_of(run: RunFolder) -> tuple[State, BurnishError | None, list[Record]]:
+    """With the reason for a failure, and the events that it was read from."""
+    # A run may start or end meanwhile, so it is lost only if unclaimed before and after.
+    claimed, events = run.is_claimed(), run.events()
+    last = _last(events, "state")
+    state = last.get("state", "queued")
+    if state in ("queued", "running"):
+        if not (claimed or run.is_claimed()):
+            return "failed", LOST, events
+        return "running" if state == "running" and run.has_worker() else "queued", None, events
+    return state, restored_error(last["error"]) if last.get("error") else None, events
+
+
+def _status(run: RunFolder, manifest: Record) -> RunStatus:
+    state, error, events = state_of(run)
+    config, attempts = manifest["config"], _last(events, "attempt").get("attempt", 0)
+    started, metrics = _last(events, "hardware"), _last_line(run.path / METRICS_FILE)
+    unreceipted = _last(events, "outcome").get("attempt") != attempts
+    beat = last_beat(run, attempts) if unreceipted else {}
+    seconds = seconds_spent(events) + beat.get("seconds", 0)
+    verdict = (run.read(VERDICT_FILE) if state == "done" else None) or {}
+    price = config["compute"]["price_per_hour"]
+    links = run.read("links.json") or {}
+    return RunStatus(
+        name=run.name,
+        path=run.path.absolute(),
+        state=state,
+        step=metrics["step"] if metrics else 0,
+        steps=manifest["steps"],
+        phase=beat.get("phase") if state == "running" else None,
+        attempts=attempts,
+        pid=started.get("pid") if state == "running" else None,
+        algorithm=config["algorithm"],
+        model=config["model"],
+        created=manifest["created"],
+        seconds=seconds,
+        cost=price and price * seconds / 3600,
+        metrics=metrics,
+        hardware=started.get("hardware"),
+        usage=_last_line(run.path / "usage.jsonl"),
+        verdict=verdict.get("verdict"),
+        difference=verdict.get("difference"),
+        links={name: url for name, url in links.items() if url.startswith("https://")},
+        error=str(error) if error else None,
+    )
+
+
+def _last(events: list[Record], key: str) -> Record:
+    return next((event for event in reversed(events) if key in event), {})
+
+
+def _last_line(path: Path) -> Record | None:
+    """The last whole record, without reading a long file."""
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        for line in reversed(file.read().split(b"\n")[:-1]):
+            with suppress(ValueError, TypeError):
+                return dict(json.loads(line))
+    return None

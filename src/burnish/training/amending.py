@@ -1,0 +1,152 @@
+"""What may change in a run that exists: its length, and settings that leave its gradient alone."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from burnish.config.schema import Config
+from burnish.errors import InputError, shorten
+from burnish.runs.checkpoints import newest_whole
+from burnish.runs.folder import MANIFEST_FILE, Record, RunFolder
+from burnish.training.schedule import Position, Schedule
+
+Changes = dict[str, tuple[Any, Any]]  # by dotted key: the old value and the new
+
+LENGTH_KEYS = ("train.max_steps", "train.epochs")
+_FREE_KEYS = (
+    *("compute.token_budget", "compute.activation_checkpointing", "compute.price_per_hour"),
+    *("environment.timeout_seconds", "environment.workers", "environment.max_check_calls"),
+    *("environment.pip", "environment.secrets"),
+    *("train.save_every", "train.save_at_steps", "train.keep_checkpoints"),
+    *("launcher", "limits", "wandb", "tensorboard"),
+)
+_CHECKPOINTING_BELOW, _SMALLEST_BUDGET = 256, 16
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def as_requested(config: Config) -> Record:
+    return dict(json.loads(config.model_dump_json(exclude_unset=True)))
+
+
+def differences(manifest: Record, config: Config) -> Changes:
+    before, now = (
+        dict(_flat(Config.model_validate(one).model_dump(mode="json")))
+        for one in (manifest["requested"], as_requested(config))
+    )
+    keys = sorted(before | now)
+    return {key: (before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)}
+
+
+def is_free(key: str) -> bool:
+    return f"{key}.".startswith(tuple(f"{free}." for free in _FREE_KEYS))
+
+
+def describe(changes: Changes) -> str:
+    def shown(value: Any) -> str:
+        return "unset" if value is None else shorten(value, 60)
+
+    lines = [
+        f"{key} was {shown(old)}, and is now {shown(new)}" for key, (old, new) in changes.items()
+    ]
+    return "".join(f"\n    {line}" for line in lines[:10])
+
+
+def different_job(run: RunFolder, changes: Changes, mend: str = "") -> InputError:
+    return InputError(
+        f"The run {run.name!r} exists, and this is not the same job:{describe(changes)}",
+        where=str(run.path),
+        mend=f"{mend}Give the new run its own name, with --name.",
+    )
+
+
+def amended(run: RunFolder, manifest: Record, config: Config, root: Path) -> Record:
+    """The manifest that goes on with `config`, if it asks for nothing that the run cannot do."""
+    changes = differences(manifest, config)
+    if not all(is_free(key) or key in LENGTH_KEYS for key in changes):
+        raise different_job(run, {key: pair for key, pair in changes.items() if not is_free(key)})
+    settings, wanted = json.loads(json.dumps(manifest["config"])), with_paths(config, root)
+    for key in changes:
+        section, _, name = key.partition(".")
+        value = wanted.model_dump(mode="json")[section]
+        if section in _FREE_KEYS:
+            settings[section] = value
+        elif section != "compute" or value[name] is not None or name == "price_per_hour":
+            settings[section][name] = value[name]
+    steps = manifest["steps"]
+    if lengths := {key: pair for key, pair in changes.items() if key in LENGTH_KEYS}:
+        start = Position.of(newest_whole(run))
+        steps = Schedule.of(config, manifest["train_tasks"], 0, start).steps
+        if steps < manifest["steps"]:
+            raise different_job(run, lengths, "A run can only be made longer. ")
+    check_pinned_steps(config, steps)
+    return _with_config(manifest, settings) | {"requested": as_requested(config), "steps": steps}
+
+
+def with_paths(config: Config, root: Path) -> Config:
+    """A worker may start in any folder."""
+    if not (config.tensorboard and config.tensorboard.folder):
+        return config
+    folder = (root / Path(config.tensorboard.folder).expanduser()).absolute()
+    return config.updated(tensorboard=config.tensorboard.updated(folder=str(folder)))
+
+
+def in_less_memory(manifest: Record, phase: str) -> Record | None:
+    """None if nothing that can be lowered would help."""
+    compute = manifest["config"]["compute"]
+    budget = min(compute["token_budget"], max(compute["token_budget"] // 2, _SMALLEST_BUDGET))
+    lowered = compute | {"token_budget": budget}
+    if phase == "update" and budget < _CHECKPOINTING_BELOW:
+        lowered["activation_checkpointing"] = True
+    if phase == "loading" or lowered == compute:
+        return None
+    cache = manifest["cache_tokens"] // (1 if phase == "update" else 2)
+    return _with_config(manifest, manifest["config"] | {"compute": lowered}) | {
+        "cache_tokens": cache
+    }
+
+
+def store(run: RunFolder, manifest: Record) -> None:
+    """Records what differs, and then makes it so."""
+    before, now = (dict(_flat(one["config"])) for one in (run.manifest(), manifest))
+    keys = [key for key in before | now if before.get(key) != now.get(key)]
+    if keys:
+        run.record("amended", changes={key: [before.get(key), now.get(key)] for key in keys})
+    run.write_manifest(manifest)
+
+
+def check_unedited(run: RunFolder, manifest: Record) -> None:
+    if digest(manifest["config"]) != manifest["digests"]["config"]:
+        raise InputError(
+            "The run's config was edited after it was frozen.",
+            where=str(run.path / MANIFEST_FILE),
+            mend="Undo the edit. To change a setting, train with the changed config file.",
+        )
+
+
+def check_pinned_steps(config: Config, steps: int) -> None:
+    if (last := max(config.train.save_at_steps, default=0)) > steps:
+        raise InputError(
+            f"save_at_steps names step {last:,}, and the run has {steps:,}.",
+            key="train.save_at_steps",
+            mend="Remove that step, or train for longer.",
+        )
+
+
+def _with_config(manifest: Record, config: Record) -> Record:
+    return manifest | {
+        "config": config,
+        "digests": manifest["digests"] | {"config": digest(config)},
+    }
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        if not isinstance(value, dict) or key == "tensorboard":  # it acts even when empty
+            yield prefix + key, "on" if isinstance(value, dict) else value

@@ -1,0 +1,71 @@
+"""Turns a plan into a run's manifest and frozen files, and checks later that they still hold."""
+
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from burnish.envs.frozen.freezing import freeze
+from burnish.errors import InputError
+from burnish.runs.folder import Record, RunFolder
+from burnish.training.amending import as_requested, digest, with_paths
+from burnish.training.plan import Plan
+
+_LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "safetensors")
+
+
+def freeze_plan(plan: Plan, into: RunFolder) -> Record:
+    job, source = plan.job, plan.source
+    config = with_paths(plan.config, job.root).model_dump(mode="json")
+    environment = freeze(job.spec, job.environment, into.path)
+    versions = _versions()
+    return {
+        "created": job.created.isoformat(),
+        "config": config,
+        "requested": as_requested(job.requested),
+        "model": {"id": source.id, "commit": source.commit, "stamp": source.stamp()},
+        "environment": environment,
+        "versions": versions,
+        "digests": {
+            "config": digest(config),
+            "model": source.digest(),
+            "versions": digest(versions),
+            "tasks": digest([environment["digests"][split] for split in ("train", "dev")]),
+            **environment["digests"],
+        },
+        "directory": str(Path.cwd()),
+        "system": plan.system,
+        "notes": job.notes,
+        "steps": plan.schedule.steps,
+        "train_tasks": plan.schedule.tasks,
+        "turns": plan.turns,
+        "cache_tokens": plan.compute.cache_tokens,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def check_model(plan: Plan, manifest: Record) -> None:
+    source = plan.source
+    touched = source.stamp() != manifest["model"]["stamp"]
+    if touched and source.digest() != manifest["digests"]["model"]:
+        raise InputError(
+            "The model's files have changed since the run was created.",
+            where=source.id,
+            mend="Put the earlier ones back, or start a new run with --name.",
+        )
+
+
+def drift(manifest: Record) -> Iterator[str]:
+    """What differs from when the run was made, and may change its rounding."""
+    before = manifest["versions"] | {"threads": manifest["threads"]}
+    now = _versions() | {"threads": torch.get_num_threads()}
+    if changed := [
+        f"{k} was {before[k]} and is {now[k]}" for k in before if now.get(k) != before[k]
+    ]:
+        yield f"{', '.join(changed)}, so results may differ a little from an unbroken run's."
+
+
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES} | {"python": platform.python_version()}

@@ -1,0 +1,111 @@
+"""A run's evaluations: each is made once and stored, and together they say which step is best."""
+
+import math
+from dataclasses import dataclass, replace
+
+from burnish.learner.learner import Learner
+from burnish.model.lora import Adapter
+from burnish.runs.checkpoints import Checkpoint
+from burnish.runs.folder import SCORES_FILE, Record
+from burnish.runs.heartbeat import Heartbeat
+from burnish.training.evaluation import evaluate
+from burnish.training.health import mostly_unscored
+from burnish.training.plan import Plan
+from burnish.training.progress import Say
+from burnish.training.rollouts import Player
+from burnish.training.schedule import derive_seed
+from burnish.training.verdict import Outcome, loss_leads, mean_of
+
+BASE = 0
+_SPOT_CHECKS = 4
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    plan: Plan
+    player: Player
+    learner: Learner
+    heartbeat: Heartbeat
+    say: Say
+
+    @property
+    def reward_is_a_default(self) -> bool:
+        return self.plan.config.algorithm == "sft" and not self.plan.job.environment.reward_chosen
+
+    def stored(self, step: int) -> list[Outcome] | None:
+        records = self.plan.job.run.lines(_file_of(step))
+        listed = any(score["step"] == step for score in self._scores())
+        whole = listed and len(records) == len(self.plan.dev.problems)
+        return list(map(Outcome.model_validate, records)) if whole else None
+
+    async def of(self, step: int, adapter: Adapter | None, needed: bool = True) -> list[Outcome]:
+        """An evaluation that is `needed` fails the run if it is mostly unscored."""
+        if not self.plan.dev.problems:
+            return []
+        return self.stored(step) or await self._measure(step, adapter, needed)
+
+    async def recheck_base(self) -> None:
+        """Frozen code can still read what has changed since, such as a judge or a file."""
+        stored = self.stored(BASE) or []
+        again = await self._play(None, _SPOT_CHECKS) if stored else []
+        pairs = zip(stored, again, strict=False)
+        if any(old.reply == new.reply and old.score != new.score for old, new in pairs):
+            self.say("warning: the reward now scores the same replies differently.")
+            await self._measure(BASE, None, needed=True)
+
+    def is_out_of_patience(self) -> bool:
+        patience, marks = self.plan.config.eval.patience, [s["best"] for s in self._scores()]
+        return bool(patience) and True in marks and marks[::-1].index(True) >= (patience or 0)
+
+    async def _measure(self, step: int, adapter: Adapter | None, needed: bool) -> list[Outcome]:
+        run, label = self.plan.job.run, f"step {step}" if step else "the base model"
+        self.say(f"Scoring {label} on {len(self.plan.dev.problems):,} held-out task(s)…")
+        outcomes = await self._play(adapter)
+        run.write_lines(_file_of(step), (outcome.model_dump(mode="json") for outcome in outcomes))
+        means = {"score": mean_of(outcomes, "score"), "loss": mean_of(outcomes, "loss")}
+        figures = [f"{measure} {mean:.3f}" for measure, mean in means.items() if mean is not None]
+        self.say(f"Held-out, {label}: {', '.join(figures) or 'nothing was scored'}")
+        unscored = [outcome for outcome in outcomes if outcome.score is None]
+        if unscored:
+            count = f"{len(unscored)} held-out episode(s) were not scored"
+            self.say(f"warning: {count}. Task {unscored[0].task}:\n{unscored[0].error}")
+        if 2 * len(unscored) <= len(outcomes):
+            run.append(SCORES_FILE, {"step": step, **means, "best": self._is_best(step, means)})
+        elif needed:
+            raise mostly_unscored(len(unscored), len(outcomes), unscored[-1].error)
+        return outcomes
+
+    async def _play(self, adapter: Adapter | None, count: int | None = None) -> list[Outcome]:
+        plan = self.plan
+        self.heartbeat.enter("evaluation")
+        return await evaluate(
+            plan.job.host,
+            plan.dev.problems[:count],
+            replace(self.player, sampling=plan.eval_sampling, adapter=adapter),
+            self.learner,
+            derive_seed(plan.config.seed, "eval"),
+        )
+
+    def _is_best(self, step: int, means: Record) -> bool:
+        """So far. Among equal scores, the lower loss wins for SFT, and else the earlier step."""
+        if not Checkpoint(self.plan.job.run, step).path.exists():
+            return False
+        by_loss = loss_leads(self.stored(BASE) or [], self.reward_is_a_default)
+
+        def merit(one: Record) -> tuple[float, float]:
+            loss = math.inf if one["loss"] is None else one["loss"]
+            return 0 if by_loss else one[
+                "score"
+            ], -loss if self.plan.config.algorithm == "sft" else 0
+
+        earlier = [one for one in self._scores() if one["best"] and one["step"] != step]
+        return all(merit(means) > merit(one) for one in earlier)
+
+    def _scores(self) -> list[Record]:
+        """One for each step, in order. A step that was scored again has its later line."""
+        lines = self.plan.job.run.lines(SCORES_FILE)
+        return list({score["step"]: score for score in lines}.values())
+
+
+def _file_of(step: int) -> str:
+    return f"eval/step-{step}.jsonl" if step else "eval/base.jsonl"
