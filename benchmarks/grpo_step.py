@@ -131,10 +131,10 @@ def burnish_steps(prompt: int, reply: int, steps: int, folder: Path) -> None:
         "max_completion_tokens": reply,
     }
     config = {"model": MODEL, "algorithm": "grpo", "environment": {"id": str(folder)}}
+    config |= {"train": train, "eval": {"max_examples": 0}}
+    config["launcher"] = {"kind": "inline"}  # so that the clock can hold it, and see its memory
     with redirect_stdout(Clock()):
-        burnish.train(
-            config | {"train": train, "eval": {"max_examples": 0}}, name="step", skip_check=True
-        )
+        burnish.train(config, name="step", skip_check=True)
 
 
 def trl_steps(prompt: int, reply: int, steps: int, folder: Path, setting: str) -> None:

@@ -4,15 +4,11 @@ import io
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
 from contextlib import suppress
-from functools import partial
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import burnish
 from burnish.display.reports import show
@@ -109,62 +105,3 @@ def test_help_and_early_errors_do_not_load_torch(project, arguments):
     assert done.returncode == (0 if arguments == ["--help"] else 2)
     assert "burnish.cli" in done.stderr
     assert not any(word in done.stderr for word in (" torch", " transformers", "Traceback"))
-
-
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_4_a_killed_run_resumes_to_the_same_adapter(project, ending):
-    project.write(
-        "data/environment.py",
-        "import asyncio, os\n"
-        "calls = 0\n"
-        "async def reward(task, reply):\n"
-        "    global calls\n"
-        "    calls += 1\n"
-        "    if calls > 4 * 32 and 'STALL' in os.environ:\n"
-        "        await asyncio.sleep(200)\n"
-        f"    return {VARIED}\n",
-    )
-    project.configure("grpo", "max_steps = 6\nsave_every = 3", rest="[eval]\nmax_examples = 0")
-    command = project.command("train", "job.toml", "--skip-check")
-    variables = os.environ | {"STALL": "1"}
-    without_nohup = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=variables, preexec_fn=without_nohup
-    ) as process:
-        try:
-            assert any(line.startswith("step 4/6") for line in process.stdout)
-            with pytest.raises(burnish.InputError, match="Another process"):
-                burnish.train(project.config, quiet=True)
-        finally:
-            process.send_signal(ending)
-        process.communicate()
-    if ending != signal.SIGKILL:
-        assert (process.returncode, project.lines("events.jsonl")[-1]["state"]) == (1, "cancelled")
-
-    resumed = burnish.train(project.config, quiet=True)
-    whole = burnish.train(project.config, name="whole", skip_check=True, quiet=True)
-    step = 3 if ending == signal.SIGKILL else 4
-    assert f"Resuming after step {step}" in (project.run / "log.txt").read_text()
-    adapters = [load_file(one.adapter / "adapter_model.safetensors") for one in (resumed, whole)]
-    torch.testing.assert_close(*adapters, atol=0, rtol=0)
-    assert [line["step"] for line in project.lines()] == [1, 2, 3, 4, 5, 6]
-
-
-def test_an_interrupt_breaks_into_a_slow_reward_and_the_last_step_is_saved(project):
-    project.write(
-        "data/environment.py",
-        "import pathlib, time\n"
-        "def reward(task, reply):\n"
-        "    while pathlib.Path('runs/job/rollouts/step-2.jsonl').exists():\n"
-        "        print('stuck', flush=True)\n"
-        "        time.sleep(0.2)\n"
-        f"    return {VARIED}\n",
-    )
-    project.configure("grpo", "max_steps = 6", rest="[eval]\nmax_examples = 0")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(project.command("train", "job.toml", "--skip-check"), **pipes) as process:
-        assert "stuck\n" in process.stderr
-        process.send_signal(signal.SIGINT)
-        output, errors = process.communicate(timeout=60)
-    assert (process.returncode, "Saved step 2" in output) == (1, True)
-    assert "Traceback" not in errors

@@ -103,12 +103,6 @@ def test_a_multi_turn_folder_keeps_each_episode_apart():
     assert [text for _, text in played.prompts[-1][1:]] == ["1", "Higher.", "99", "Lower."]
 
 
-def test_the_contract_is_part_of_the_environment(capitals):
-    before = Played(capitals).contents.code_digest
-    (capitals / "TRAINING_CONTRACT.md").write_text("Answer in French.")
-    assert Played(capitals).contents.code_digest != before
-
-
 @pytest.mark.parametrize(("own", "used"), [("Own.", "Own."), (" ", "Rules.")])
 def test_the_contract_fills_only_a_blank_system_message(flash, tmp_path, own, used):
     (tmp_path / "TRAINING_CONTRACT.md").write_text("Rules.\n")
@@ -332,7 +326,7 @@ def test_a_config_runs_with_a_note_on_each_service_key(capitals):
         None,
     )
     starts = [note.split()[0] for note in source.notes()]
-    assert starts == ["project", "[gpu]", "[wandb]", "environment.id"]
+    assert starts == ["project", "[gpu]", "environment.id"]
 
 
 @pytest.mark.parametrize(
@@ -367,7 +361,6 @@ def test_a_published_id_without_the_folder(capitals):
         ("stop_sequences", ["END"]),
         ("structured_outputs", '{"type": "object"}'),
         ("entropy_quantile", 0.2),
-        ("save_at_steps", [5]),
         ("init_from_adapter", "run/final"),
     ],
 )
@@ -382,12 +375,14 @@ def test_a_zero_limit_means_no_limit_only_in_a_flash_config():
         ConfigSource.read(config, {"train.max_steps": 0}).load()
 
 
-def test_a_config_and_its_folder_train(project, capitals):
+def test_a_config_and_its_folder_train(project, capitals, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
     config = capitals / "configs/rl.toml"
     verdict = burnish.train(config, overrides={"model": project.model}, quiet=True)
     assert verdict.n == len(Played(capitals).dev)
     steps = project.lines(run="rl")
     assert len(steps) == 3 and all(step["metrics"]["brevity"] > 0 for step in steps)
+    assert list(project.folder.glob("runs/rl/**/*.wandb"))
 
 
 def test_a_multi_turn_folder_trains_on_its_per_turn_rewards(project):

@@ -3,12 +3,16 @@
 The names below are the public interface. The modules behind them may change.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from burnish.envs.tools import use_tools
 from burnish.errors import BurnishError, InputError, RunError
 from burnish.types import Environment, Policy, Reply, Reward, Task, ToolCall
+
+if sys.platform == "win32":  # locks, signals and process groups are all POSIX's
+    raise ImportError("Burnish needs Linux or macOS. On Windows, run it in WSL.")
 
 if TYPE_CHECKING:
     from burnish.api.chatting import Chat, chat

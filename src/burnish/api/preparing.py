@@ -34,7 +34,7 @@ async def preview_new(source: ConfigSource, run: RunFolder, skip_check: bool, sa
             job = await stack.enter_async_context(Job.new(source, run))
         turns = 1 if skip_check else await check_before_training(job, say)
         plan, warnings = await _plan(job, turns, Position(), say)
-        return Preview.of(plan, warnings)
+        return _preview(plan, warnings)
 
 
 async def preview_frozen(
@@ -42,7 +42,7 @@ async def preview_frozen(
 ) -> Preview:
     async with Job.frozen(run, manifest) as job:
         plan, more = await _plan(job, manifest["turns"], Position.of(newest_whole(run)), say)
-        return Preview.of(plan, warnings + more)
+        return _preview(plan, warnings + more)
 
 
 async def create(
@@ -74,11 +74,8 @@ async def create(
             say_and_keep(f"warning: {warning}")
         if detach:  # or else the worker is heard to say it
             unfrozen = footprint(job.spec, job.environment).warnings
-            say(
-                "\n".join(
-                    [*plan.summary(), *(f"warning: {w}" for w in (*plan.warnings(), *unfrozen))]
-                )
-            )
+            cautions = (f"warning: {warning}" for warning in (*plan.warnings(), *unfrozen))
+            say("\n".join([*plan.summary(), *cautions]))
         check_weights(plan.source, plan.shape)
         if run.exists() and not _make_way(run, say):
             return None
@@ -96,6 +93,12 @@ async def _plan(job: Job, turns: int, start: Position, say: Say) -> tuple["Plan"
 
         plan = await make_plan(job, turns, start)
         return plan, list(Estimator(plan).check_disk())
+
+
+def _preview(plan: "Plan", warnings: list[str]) -> Preview:
+    from burnish.training.estimates import Estimator
+
+    return Preview.of(plan, Estimator(plan).all(), warnings)
 
 
 def _make_way(run: RunFolder, say: Say) -> bool:

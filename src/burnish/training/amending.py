@@ -105,9 +105,8 @@ def in_less_memory(manifest: Record, phase: str) -> Record | None:
     if phase == "loading" or lowered == compute:
         return None
     cache = manifest["cache_tokens"] // (1 if phase == "update" else 2)
-    return _with_config(manifest, manifest["config"] | {"compute": lowered}) | {
-        "cache_tokens": cache
-    }
+    config = manifest["config"] | {"compute": lowered}
+    return _with_config(manifest, config) | {"cache_tokens": cache}
 
 
 def store(run: RunFolder, manifest: Record) -> None:

@@ -91,12 +91,11 @@ class HeldOut:
         if not Checkpoint(self.plan.job.run, step).path.exists():
             return False
         by_loss = loss_leads(self.stored(BASE) or [], self.reward_is_a_default)
+        is_sft = self.plan.config.algorithm == "sft"
 
         def merit(one: Record) -> tuple[float, float]:
             loss = math.inf if one["loss"] is None else one["loss"]
-            return 0 if by_loss else one[
-                "score"
-            ], -loss if self.plan.config.algorithm == "sft" else 0
+            return 0 if by_loss else one["score"], -loss if is_sft else 0
 
         earlier = [one for one in self._scores() if one["best"] and one["step"] != step]
         return all(merit(means) > merit(one) for one in earlier)

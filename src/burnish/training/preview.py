@@ -56,9 +56,7 @@ class Preview(BaseModel):
     warnings: list[str]
 
     @classmethod
-    def of(cls, plan: "Plan", warnings: list[str]) -> "Preview":
-        from burnish.training.estimates import Estimator
-
+    def of(cls, plan: "Plan", estimates: dict[str, Estimate], warnings: list[str]) -> "Preview":
         job, problems = plan.job, plan.train.problems
         unfrozen = [] if job.manifest else footprint(job.spec, job.environment).warnings
         return cls(
@@ -68,7 +66,7 @@ class Preview(BaseModel):
             parameters=plan.shape.parameters,
             steps=plan.schedule.steps,
             steps_done=plan.schedule.start.step,
-            estimates=Estimator(plan).all(),
+            estimates=estimates,
             train_tasks=len(problems),
             dev_tasks=len(plan.dev.problems),
             dropped={"train": len(plan.train.too_long), "dev": len(plan.dev.too_long)},
