@@ -65,5 +65,5 @@ def test_memory_is_planned_for_every_branch_of_a_rewritten_conversation(project,
         project.rows("train", [{"messages": chat(*["Q", thoughtful] * turns)}])
         overrides = {"model": model, "compute.token_budget": 512}
         plan = burnish.train(project.config, overrides=overrides, dry_run=True, quiet=True)
-        estimates.append(plan.memory_bytes)
+        estimates.append(plan.estimates["memory_bytes"].value)
     assert estimates[0] < estimates[1]

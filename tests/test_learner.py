@@ -11,7 +11,7 @@ from burnish.errors import RunError
 from burnish.learner.learner import Learner
 from burnish.sampler.engine import LocalSampler
 from burnish.sampler.protocol import Request
-from burnish.training.schedule import Schedule
+from burnish.training.schedule import Position, Schedule
 from burnish.types import Reward, Rollout, Sample, Sampling, Task, Turn
 
 EXAMPLES = [example(((5, 6, 7), (8, 9, 10))), example(((5, 6), (11, 12)))]
@@ -151,15 +151,15 @@ def test_checkpointing_keeps_far_fewer_activations(tmp_path):
 
 
 def test_the_rate_warms_up_then_decays_and_is_never_zero():
-    schedule = Schedule(tasks=10, per_step=1, draws=100, peak_rate=1.0, seed=0)
+    schedule = Schedule(tasks=10, per_step=1, draws=100, peak_rate=1.0, seed=0, start=Position())
     rates = [schedule.learning_rate(step) for step in range(1, 101)]
     assert rates[:5] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1.0])
     assert rates[4:] == pytest.approx([left / 96 for left in range(96, 0, -1)])
-    assert Schedule(10, 1, 1, 1.0, 0).learning_rate(1) == 1.0
+    assert Schedule(10, 1, 1, 1.0, 0, Position()).learning_rate(1) == 1.0
 
 
 def test_each_epoch_draws_every_task_once_in_a_new_order():
-    schedule = Schedule(tasks=10, per_step=3, draws=20, peak_rate=1.0, seed=0)
+    schedule = Schedule(tasks=10, per_step=3, draws=20, peak_rate=1.0, seed=0, start=Position())
     drawn = [index for step in range(1, schedule.steps + 1) for index in schedule.indices(step)]
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10))
     assert drawn[:10] != drawn[10:]
