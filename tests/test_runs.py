@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,10 @@ import torch
 from test_train import LEARNS, LOWERCASE_SHARE, train, weights
 
 import burnish
+from burnish.blocking import interruptible
 from burnish.config.schema import TrainConfig
+from burnish.errors import shorten
+from burnish.redaction import redact
 from burnish.training import checkpoints, estimates, trends
 from burnish.training.verdict import Outcome
 
@@ -55,6 +59,27 @@ def test_a_longer_run_goes_on_from_its_last_step_at_the_new_schedules_rates(proj
     torch.testing.assert_close(earlier, weights(project, part="checkpoints/step-4"))
     with pytest.raises(burnish.InputError, match="only be made longer"):
         train(project, train__max_steps=6)
+
+
+def test_an_extension_that_fails_keeps_the_result_and_can_be_taken_back(project):
+    project.write(
+        "data/environment.py", f"open('needed')\ndef reward(task, reply): return {VARIED}"
+    )
+    needed = project.write("needed", "")
+    verdict = train(project)
+    needed.unlink()
+    with pytest.raises(burnish.BurnishError, match="needed"):
+        train(project, train__max_steps=40000)
+    assert verdict.adapter.is_dir()
+    needed.touch()
+    assert train(project).tuned == verdict.tuned
+
+
+def test_a_run_without_checkpoints_is_not_extended_from_scratch(project):
+    train(project)
+    shutil.rmtree(project.run / "checkpoints")
+    with pytest.raises(burnish.InputError, match="no whole checkpoint"):
+        train(project, train__max_steps=8)
 
 
 def test_another_epoch_skips_no_task_after_a_step_that_was_not_full(project):
@@ -152,6 +177,13 @@ def test_patience_stops_a_run_and_its_result_is_the_best_step(project):
     torch.testing.assert_close(weights(project), best, atol=0, rtol=0)
     assert "flatters" in verdict.warnings[-1]
     assert train(project) == verdict
+    with pytest.raises(burnish.InputError, match="ran out of patience"):
+        train(project, train__max_steps=300)
+
+    shutil.rmtree(project.run / "adapter")
+    (project.run / f"checkpoints/step-{verdict.adapter_step}/SHA256SUMS").unlink()
+    fallback = train(project)
+    assert (fallback.adapter_step, "damaged" in fallback.warnings[-1]) == (verdict.steps, True)
 
 
 @pytest.mark.parametrize(
@@ -177,9 +209,60 @@ def test_a_run_refuses_a_model_or_a_config_that_was_changed_under_it(project):
     file.write_bytes(file.read_bytes()[:-1] + b"\x3c")
     with pytest.raises(burnish.InputError, match="model's files have changed"):
         train(project, train__max_steps=5)
+    with pytest.raises(burnish.InputError, match="model's files have changed"):
+        burnish.train(project.config, dry_run=True, quiet=True)
     edit_manifest(project, lambda manifest: manifest["config"].update(seed=7))
     with pytest.raises(burnish.InputError, match="edited after it was frozen"):
         burnish.Run("job").resume(quiet=True)
+    edit_manifest(project, lambda manifest: manifest["config"]["train"].update(novelty=1))
+    with pytest.raises(burnish.InputError, match=r"not understand the run's train\.novelty"):
+        burnish.Run("job").resume(quiet=True)
+
+
+def test_a_project_may_move_with_its_model_and_its_runs(project, monkeypatch):
+    shutil.copytree(project.model, project.folder / "model")
+    train(project, model="model")
+    moved = project.folder / "moved"
+    moved.mkdir()
+    for name in ("model", "data", "runs", "job.toml"):
+        (project.folder / name).rename(moved / name)
+    monkeypatch.chdir(moved)
+    overrides = {"model": "model", "train.max_steps": 6}
+    assert burnish.train("job.toml", overrides=overrides, quiet=True).steps == 6
+    assert burnish.chat("job").send("Is 3 small?").finish_reason
+
+
+def test_a_handle_and_a_hint_keep_to_their_run_from_another_folder(project, monkeypatch):
+    train(project)
+    run, namesake = burnish.Run("job"), project.folder / "other/runs/job"
+    shutil.copytree(project.run, namesake)
+    monkeypatch.chdir(project.folder / "other")
+    assert project.cli("runs", "status", project.run).stdout.endswith(f"chat {project.run}\n")
+    run.delete()
+    assert (project.run.exists(), namesake.exists()) == (False, True)
+
+
+def test_an_interrupt_that_an_import_turns_into_an_error_is_still_an_interrupt():
+    with pytest.raises(KeyboardInterrupt), interruptible():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise ImportError from None
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("PGPASSWORD", "correct-horse-battery", True),
+        ("AWS_SECRET_ACCESS_KEY", "/k9Zb3+Qq1xxxxxxxxxx", True),
+        ("JUDGE_TOKEN", "back\\slashed-token", True),
+        ("GOOGLE_APPLICATION_CREDENTIALS", sys.executable, False),
+        ("MONKEY", "a long and harmless word", False),
+    ],
+)
+def test_secrets_are_known_by_their_names(monkeypatch, name, value, is_secret):
+    monkeypatch.setenv(name, value)
+    assert (redact(f"{value} {value!r}") == f"[{name}] '[{name}]'") == is_secret
 
 
 def test_a_newer_format_is_refused_by_every_command_and_left_as_it_is(project):
@@ -237,6 +320,10 @@ def test_pruning_follows_no_link_out_of_the_run(project):
     train(project, train__max_steps=3)
     assert saved() == [2, 3]
     assert "leads out of the run" in (project.run / "log.txt").read_text()
+    mine = project.write("elsewhere/step-500/mine.txt", "")
+    with pytest.raises(burnish.RunError, match="Move it away yourself"):
+        train(project, train__max_steps=4)
+    assert mine.exists()
 
 
 def test_no_secret_reaches_the_folder_or_the_screen(project, monkeypatch):
@@ -244,12 +331,12 @@ def test_no_secret_reaches_the_folder_or_the_screen(project, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", secret)
     project.write(
         "data/environment.py",
-        "import os\n"
+        "import burnish, os\n"
         "def reward(task, reply):\n"
         "    print('using', os.environ['JUDGE_API_KEY'])\n"
         f"    if {VARIED} == 0:\n"
         "        raise ConnectionError(os.environ['JUDGE_API_KEY'])\n"
-        f"    return {VARIED}\n",
+        f"    return burnish.Reward({VARIED}, {{os.environ['JUDGE_API_KEY']: 1}})\n",
     )
     project.write("data/.env", f"JUDGE_API_KEY={secret}")
     project.write("data/notes.txt", f"the key is {secret}")
@@ -261,6 +348,7 @@ def test_no_secret_reaches_the_folder_or_the_screen(project, monkeypatch):
     assert [p for p, data in files_under(project.run).items() if secret.encode() in data] == []
     with pytest.raises(burnish.InputError, match="holds a secret"):
         train(project, "other", environment__params__system=f"Use {secret}")
+    assert "hunter2" not in shorten("x" * 70 + secret)
 
 
 def test_runs_are_listed_and_their_rollouts_read(played):

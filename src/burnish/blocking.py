@@ -51,8 +51,19 @@ def interruptible() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupted = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
     try:
         yield
+    except Exception:
+        if not interrupted.is_set():
+            raise
     finally:
         signal.signal(signal.SIGINT, handler)
+    if interrupted.is_set():  # an import may swallow it, or turn it into another error
+        raise KeyboardInterrupt

@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from burnish.redaction import redact
+
 _ASYNCIO = Path(traceback.__file__).with_name("asyncio")
 _NOT_THEIRS = (f"{Path(__file__).parent}{os.sep}", f"{_ASYNCIO}{os.sep}", "<frozen", "<string>")
 _TRACEBACK_FRAMES = 8
@@ -64,7 +66,7 @@ def suggest(word: str, options: Iterable[str]) -> str:
 
 def shorten(value: object, limit: int = 80) -> str:
     """One line of at most `limit` characters, so that a huge value cannot flood a message."""
-    text = " ".join(str(value)[: 20 * limit].split())
+    text = " ".join(redact(str(value)[: 20 * limit]).split())  # half a secret would not be known
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
@@ -74,7 +76,7 @@ def user_traceback(error: BaseException) -> str:
     link: traceback.TracebackException | None = report
     while link:
         link.stack, link = _theirs(link.stack), link.__cause__ or link.__context__
-    return "".join(report.format())[-4000:]
+    return str(redact("".join(report.format())))[-4000:]
 
 
 def user_frames(stack: Iterable[traceback.FrameSummary]) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.I)
+_SECRET_NAME = re.compile(r"((^|_)KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.I)
 # Shorter values are too likely to be ordinary words.
 _SHORTEST_LISTED, _SHORTEST_GUESSED = 6, 12
 
@@ -20,6 +20,7 @@ def protect(names: Iterable[str]) -> None:
 def secrets() -> dict[str, str]:
     """Each secret value with its variable's name, longest first."""
     found = {os.environ[name]: name for name in os.environ if _is_secret(name)}
+    found |= {repr(value)[1:-1]: name for value, name in found.items()}  # as an error quotes it
     return dict(sorted(found.items(), key=lambda entry: -len(entry[0])))
 
 
@@ -40,7 +41,9 @@ def _is_secret(name: str) -> bool:
         return len(os.environ[name]) >= _SHORTEST_LISTED
     if not _SECRET_NAME.search(name):
         return False
-    return len(os.environ[name]) >= _SHORTEST_GUESSED and not os.environ[name].startswith("/")
+    value = os.environ[name]
+    is_file = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (never an error)
+    return len(value) >= _SHORTEST_GUESSED and not is_file
 
 
 def _replace(value: Any, known: dict[str, str]) -> Any:

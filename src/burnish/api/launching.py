@@ -13,6 +13,7 @@ from burnish.launch.local import LocalLauncher
 from burnish.runs.folder import VERDICT_FILE, Record, RunFolder
 from burnish.runs.following import LogReader, wait_for_the_end
 from burnish.runs.locks import Lock
+from burnish.runs.reference import reference_to
 from burnish.runs.status import RunStatus, state_of, status_of
 from burnish.training.amending import store
 from burnish.training.progress import Say
@@ -86,7 +87,7 @@ class Launching:
         except KeyboardInterrupt:
             if not run.is_claimed():
                 raise
-            hint = command("runs", "cancel", run.name)
+            hint = command("runs", "cancel", reference_to(run.path))
             raise KeyboardInterrupt(f"The run goes on. To stop it: {hint}") from None
 
     def _follow(self) -> Verdict:
@@ -108,7 +109,7 @@ class Launching:
 def stored_verdict(run: RunFolder) -> Verdict | None:
     """None unless the run is done, and its result is all there."""
     with suppress(InputError, TypeError, ValueError):
-        if run.state() == "done" and run.adapter.is_dir():
+        if run.state() == "done" and run.has_adapter():
             place = {"name": run.name, "adapter": run.adapter.absolute()}
             return Verdict.model_validate(run.read(VERDICT_FILE) | place)
     return None

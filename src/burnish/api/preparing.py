@@ -96,8 +96,14 @@ async def _plan(job: Job, turns: int, start: Position, say: Say) -> tuple["Plan"
 
 
 def _preview(plan: "Plan", warnings: list[str]) -> Preview:
+    from burnish.model.tuned import check_weights
     from burnish.training.estimates import Estimator
+    from burnish.training.freezing import check_model
 
+    if plan.job.manifest:
+        check_model(plan, plan.job.manifest)
+    if plan.source.commit is None:  # a dry run downloads no weights
+        check_weights(plan.source, plan.shape)
     return Preview.of(plan, Estimator(plan).all(), warnings)
 
 

@@ -12,8 +12,8 @@ from burnish.errors import InputError
 from burnish.invocation import command
 from burnish.runs.checkpoints import best_step, checkpoints
 from burnish.runs.folder import SCORES_FILE, NotARun, RunFolder
-from burnish.runs.following import LogReader, wait_for_the_end
-from burnish.runs.reference import all_runs, find_run
+from burnish.runs.following import LogReader, stop_and_wait
+from burnish.runs.reference import all_runs, find_run, reference_to
 from burnish.runs.rollouts import StoredRollout, read_rollouts
 from burnish.runs.status import RunStatus, status_of
 
@@ -49,7 +49,7 @@ class Run:
     """A run that exists, by its name or its folder. Raises `InputError` if there is none."""
 
     def __init__(self, run: str | os.PathLike[str]) -> None:
-        self._run = find_run(os.fspath(run))
+        self._run = RunFolder(find_run(os.fspath(run)).path.absolute())  # whatever %cd follows
 
     def status(self) -> RunStatus:
         return status_of(self._run)
@@ -89,10 +89,7 @@ class Run:
 
     def cancel(self) -> RunStatus:
         """Saves and stops the run, and waits for that. One that is not going is left as it is."""
-        if self._run.is_claimed():
-            with self._run.writing():
-                self._run.ask_to_stop()
-        wait_for_the_end(self._run)
+        stop_and_wait(self._run)
         return self.status()
 
     def resume(self, *, detach: bool = False, quiet: bool = False) -> "Verdict | RunStatus":
@@ -109,7 +106,7 @@ class Run:
         run = self._run
         with run.writing():
             if not (claim := run.claim()):
-                hint = command("runs", "cancel", run.name)
+                hint = command("runs", "cancel", reference_to(run.path))
                 raise InputError("The run is going.", where=str(run.path), mend=f"First: {hint}")
             with claim:
                 run.delete()
@@ -117,10 +114,10 @@ class Run:
 
 def resume(run: RunFolder, detach: bool, progress_to: TextIO | None) -> "Verdict | RunStatus":
     from burnish.api.launching import Launching, stored_verdict
-    from burnish.config.schema import Config
+    from burnish.config.stored import stored_config
     from burnish.display.progress import showing_progress
 
-    config = Config.model_validate(run.manifest()["config"])
+    config = stored_config(run.manifest()["config"])
     with showing_progress(progress_to) as say, Launching(run, config, detach, say) as launching:
         if not (verdict := stored_verdict(run)):
             if not (claim := launching.claim()):

@@ -18,6 +18,7 @@ from burnish.envs.frozen.freezing import edited_sources
 from burnish.envs.loader import locate
 from burnish.errors import InputError, shorten
 from burnish.invocation import command
+from burnish.runs.checkpoints import is_out_of_patience
 from burnish.runs.folder import Record, RunFolder
 from burnish.runs.locks import one_at_a_time
 from burnish.runs.status import RunStatus, status_of
@@ -140,7 +141,8 @@ class _Request:
         run, say = self._run, self._say
         if self._is_new():
             return run_blocking(preview_new(self._source, run, self._options.skip_check, say))
-        return run_blocking(preview_frozen(run, self._amended(), self._edits(), say))
+        finished = ["This run has finished, so nothing is left to do."] * bool(self._finished())
+        return run_blocking(preview_frozen(run, self._amended(), self._edits() + finished, say))
 
     def train(self) -> Verdict | RunStatus:
         run, options = self._run, self._options
@@ -164,6 +166,8 @@ class _Request:
         self._amended()
         if verdict := self._finished():
             self._say("This run has finished. Raise max_steps or epochs to extend it.")
+            if changes := differences(run.manifest(), self._config):
+                self._say(f"warning: it is too late for these to act:{describe(changes)}")
             return status_of(run) if self._options.detach else verdict
         if claim := launching.claim():
             with claim:  # all that was read before it may be out of date
@@ -191,9 +195,11 @@ class _Request:
         verdict, planned = stored_verdict(self._run), self._run.manifest()["steps"]
         if verdict is None or self._amended()["steps"] == planned:
             return verdict
-        if verdict.steps < planned:
+        if is_out_of_patience(self._run, self._config.eval.patience):
             changes = differences(self._run.manifest(), self._config)
-            raise different_job(self._run, changes, "It stopped early, and would do so again. ")
+            raise different_job(
+                self._run, changes, "It ran out of patience, and would stop at once. "
+            )
         return None
 
     def _amended(self) -> Record:

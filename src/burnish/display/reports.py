@@ -6,6 +6,7 @@ from typing import TextIO
 from burnish.display.text import Line, print_lines
 from burnish.errors import shorten
 from burnish.invocation import command, from_here
+from burnish.runs.reference import reference_to
 from burnish.runs.status import RunStatus
 from burnish.training.preview import Lengths, Preview, Span
 from burnish.training.progress import clock, size
@@ -37,8 +38,9 @@ def show(result: Verdict | Preview | RunStatus, stream: TextIO) -> None:
 def _detached(status: RunStatus) -> Iterator[Line]:
     yield [(f"The run {status.name!r} is {status.state}.", "bold")]
     if status.state != "done":
-        yield [(f"follow   {command('runs', 'log', status.name, '--follow')}", "")]
-        yield [(f"stop     {command('runs', 'cancel', status.name)}", "")]
+        run = reference_to(status.path)
+        yield [(f"follow   {command('runs', 'log', run, '--follow')}", "")]
+        yield [(f"stop     {command('runs', 'cancel', run)}", "")]
 
 
 def _dry_run(plan: Preview) -> Iterator[Line]:
@@ -91,7 +93,7 @@ def _verdict(verdict: Verdict) -> Iterator[Line]:
     yield from ([(f"warning: {warning}", "yellow")] for warning in verdict.warnings)
     yield []
     yield [(f"adapter  {from_here(verdict.adapter)}", "")]
-    yield [(f"try it   {command('chat', verdict.name)}", "")]
+    yield [(f"try it   {command('chat', reference_to(verdict.adapter.parent))}", "")]
 
 
 def _headline(verdict: Verdict) -> str:

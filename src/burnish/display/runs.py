@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.errors import shorten
 from burnish.invocation import command, from_here
+from burnish.runs.reference import reference_to
 from burnish.runs.rollouts import StoredRollout
 from burnish.runs.status import RunStatus
 from burnish.training.progress import clock, figures, size
@@ -101,11 +102,12 @@ def _hardware(hardware: dict[str, Any], usage: dict[str, Any]) -> str:
 
 
 def _next(status: RunStatus) -> str:
+    run = reference_to(status.path)
     if status.state == "done":
-        return command("chat", status.name)
+        return command("chat", run)
     if status.state in ("failed", "cancelled"):
-        return command("runs", "resume", status.name)
-    return command("runs", "log", status.name, "--follow")
+        return command("runs", "resume", run)
+    return command("runs", "log", run, "--follow")
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -9,7 +9,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from burnish.config.schema import Config
+from burnish.config.stored import stored_config
 from burnish.errors import RunError
 from burnish.launch.child import receive
 from burnish.launch.limits import max_attempts, stall_seconds
@@ -52,7 +52,7 @@ class Supervisor:
     def __init__(self, run: RunFolder, lifeline: socket.socket | None) -> None:
         """The run stops when `lifeline` closes."""
         self._run, self._lifeline = run, lifeline
-        self._config = Config.model_validate(run.manifest()["config"])
+        self._config = stored_config(run.manifest()["config"])
         self._spent = seconds_spent(run.events())
         self._stop: Ending | None = None
         self._abandoned_at: float | None = None

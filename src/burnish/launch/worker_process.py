@@ -13,6 +13,7 @@ import psutil
 
 from burnish.errors import RunError
 from burnish.launch.child import receive, send, spawn
+from burnish.redaction import redact
 from burnish.runs.attempts import Ending
 from burnish.runs.folder import RunFolder
 
@@ -83,7 +84,7 @@ class WorkerProcess:
             return Ending.out_of_memory()
         how = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
         self._early_output.seek(0)
-        detail = self._early_output.read()[-4000:].decode(errors="replace")
+        detail = redact(self._early_output.read().decode(errors="replace"))[-4000:]
         mend = "Resume the run. If it happens again, read its log and its attempts/ folder."
         return Ending("crashed", RunError(f"The worker died ({how}).", mend=mend, detail=detail))
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,13 +68,13 @@ class ModelSource:
                 return set(listed) if isinstance(listed, list) else {listed}
         return set()
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, on_progress: Callable[[], None] = lambda: None) -> list[Path]:
         """The safetensors files, downloaded if need be."""
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
         names = sorted(set(shards.values())) or ["model.safetensors"]
         paths = [self.folder / name for name in names]
         if self.commit and not all(path.exists() for path in paths):
-            _download(self.id, self.commit, names, tqdm)
+            _download(self.id, self.commit, names, _reporting_to(on_progress))
         for path in paths:
             if not path.exists():
                 raise InputError(
@@ -110,6 +111,16 @@ class ModelSource:
 class _Silent(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})
+
+
+def _reporting_to(on_progress: Callable[[], None]) -> type[tqdm]:
+    class Reporting(tqdm):
+        def update(self, n: float | None = 1) -> None:
+            if n:
+                on_progress()
+            super().update(n)
+
+    return Reporting
 
 
 def _download(model: str, revision: str | None, files: list[str], progress: type[tqdm]) -> Path:

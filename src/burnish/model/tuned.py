@@ -1,6 +1,6 @@
 """The tuned decoder as a `Backend`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -25,11 +25,17 @@ def check_weights(source: ModelSource, shape: Architecture) -> None:
 
 
 class TunedModel:
-    def __init__(self, source: ModelSource, shape: Architecture, placement: Placement) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        shape: Architecture,
+        placement: Placement,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
         self.device, self.dtype = torch.device(placement.device), placement.torch_dtype
         self.vocabulary, self.max_context = shape.vocabulary, shape.max_context
         keep_freed_memory()
-        weights = Weights(source.weight_files())
+        weights = Weights(source.weight_files(on_progress), on_progress=on_progress)
         self._decoder = Decoder(shape, weights, self.device, self.dtype, KERNELS[placement.kernel])
         self.head = self._decoder.head
 

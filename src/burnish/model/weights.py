@@ -1,6 +1,6 @@
 """Reads a model's safetensors files, and accounts for every tensor in them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,15 @@ from burnish.errors import InputError, shorten
 class Weights:
     """Hands out each tensor once, and reads it only then."""
 
-    def __init__(self, files: list[Path], shapes_only: bool = False) -> None:
+    def __init__(
+        self,
+        files: list[Path],
+        shapes_only: bool = False,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
         """With `shapes_only` the tensors are empty, so that a model can be checked at no cost."""
         self._folder, self._shapes_only = files[0].parent, shapes_only
+        self._on_progress = on_progress
         self._files: dict[str, Path] = {}
         for path in files:
             with _open(path) as file:
@@ -28,6 +34,7 @@ class Weights:
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._files:
             raise self._mismatch(f"they lack {name}")
+        self._on_progress()
         with _open(self._files.pop(name)) as file:
             mapped: Tensor = file.get_tensor(name)
             # A copy, so that the file's pages are not counted against the process for good.

@@ -9,6 +9,7 @@ from burnish.runs.heartbeat import last_beat
 
 Outcome = Literal["done", "cancelled", "error", "out of memory", "stalled", "crashed", "lost"]
 
+_ERROR_PARTS = ("mend", "where", "key", "detail")
 LOST = RunError(
     "The run's processes were killed, or its machine stopped.",
     mend="Resume it. It goes on from its last checkpoint.",
@@ -26,7 +27,8 @@ class Ending:
         return cls("out of memory", RunError("The machine ran out of memory.", mend=mend))
 
     def stored(self) -> Record:
-        fields = self.error and vars(self.error) | {"exit_status": self.error.exit_status}
+        names = ("cause", *_ERROR_PARTS, "exit_status")
+        fields = self.error and {name: getattr(self.error, name) for name in names}
         return {"outcome": self.outcome, "error": fields}
 
     @classmethod
@@ -36,7 +38,7 @@ class Ending:
 
 def restored_error(record: Record) -> BurnishError:
     kind = InputError if record.get("exit_status") == InputError.exit_status else RunError
-    parts = {part: record.get(part, "") for part in ("mend", "where", "key", "detail")}
+    parts = {part: record.get(part, "") for part in _ERROR_PARTS}
     return kind(record.get("cause", ""), **parts)
 
 

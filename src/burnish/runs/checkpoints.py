@@ -76,6 +76,12 @@ def best_step(run: RunFolder) -> int | None:
     return records[-1] if records else None
 
 
+def is_out_of_patience(run: RunFolder, patience: int | None) -> bool:
+    """Whether so many evaluations in a row have failed to beat the best."""
+    marks = [score["best"] for score in reversed(run.lines(SCORES_FILE))]
+    return patience is not None and True in marks and marks.index(True) >= patience
+
+
 def superfluous(
     steps: list[int], temporary: Collection[int], pinned: Collection[int | None], keep: int | None
 ) -> list[int]:

@@ -74,7 +74,7 @@ def parse(data: bytes, place: str) -> Any:
         raise InputError(
             "A file of the run is damaged.",
             where=place,
-            mend="Restore it, or start again under another --name.",
+            mend="Restore it. Or start again under another --name, and remove the folder by hand.",
         ) from None
 
 

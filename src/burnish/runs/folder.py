@@ -30,6 +30,7 @@ from burnish.runs.locks import Lock, is_locked, try_lock
 FORMAT_VERSION = 1
 MANIFEST_FILE, EVENTS_FILE, METRICS_FILE = "run.json", "events.jsonl", "metrics.jsonl"
 VERDICT_FILE, SCORES_FILE, LOG_FILE = "verdict.json", "eval/scores.jsonl", "log.txt"
+ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MARK = "burnish run"
 _OWNER_LOCK, _WORKER_LOCK, _STOP_MARKER, _RESERVE = ".lock", ".worker-lock", ".stop", ".reserve"
 _RESERVE_BYTES = 2**17
@@ -76,6 +77,9 @@ class RunFolder:
     @property
     def adapter(self) -> Path:
         return self.path / "adapter"
+
+    def has_adapter(self) -> bool:
+        return all((self.adapter / name).is_file() for name in (ADAPTER_CONFIG, _ADAPTER_WEIGHTS))
 
     def attempt_folder(self, attempt: int) -> Path:
         return self.path / "attempts" / str(attempt)
@@ -209,10 +213,13 @@ class RunFolder:
             for descriptor in (1, 2):
                 os.dup2(file.fileno(), descriptor)
 
+    def holds(self, path: Path) -> bool:
+        return path.parent.resolve().is_relative_to(self.path.resolve())
+
     def remove(self, path: Path) -> bool:
         """The only way that Burnish deletes: within a folder that it marked, and past no link."""
         self.manifest()
-        if not path.parent.resolve().is_relative_to(self.path.resolve()):
+        if not self.holds(path):
             return False
         _discard(path)
         return True

@@ -1,4 +1,4 @@
-"""Reads a run's log as it grows."""
+"""Follows a run to its end: reads its log as it grows, or only waits."""
 
 import math
 import time
@@ -9,7 +9,7 @@ from burnish.redaction import redact
 from burnish.runs.folder import LOG_FILE, RunFolder
 from burnish.runs.status import state_of
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _EXIT_SECONDS = 0.05, 10
 
 
 class LogReader:
@@ -41,3 +41,15 @@ def wait_for_the_end(run: RunFolder, patience: float = math.inf) -> None:
     given_up = time.monotonic() + patience
     while (run.is_claimed() or run.has_worker()) and time.monotonic() < given_up:
         time.sleep(_POLL_SECONDS)
+
+
+def stop_and_wait(run: RunFolder) -> None:
+    def endings() -> int:
+        return sum(event.get("event") == "ended" for event in run.events())
+
+    before = endings()
+    while run.is_claimed() and endings() == before:
+        with run.writing():  # again and again, since a launch that was under way clears it
+            run.ask_to_stop()
+        time.sleep(_POLL_SECONDS)
+    wait_for_the_end(run, _EXIT_SECONDS)

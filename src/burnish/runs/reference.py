@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from burnish.errors import InputError, shorten, suggest
+from burnish.invocation import from_here
 from burnish.runs.checkpoints import Checkpoint, checkpoints
-from burnish.runs.folder import RunFolder, is_run_name, runs_root
-
-_ADAPTER_CONFIG = "adapter_config.json"
+from burnish.runs.folder import ADAPTER_CONFIG, RunFolder, is_run_name, runs_root
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,11 @@ class TrainedAdapter:
 
 def find_adapter(reference: str) -> TrainedAdapter:
     folder = _adapter_folder(reference)
-    config = RunFolder(folder).read(_ADAPTER_CONFIG)
+    config = RunFolder(folder).read(ADAPTER_CONFIG)
     if not isinstance(config, dict) or not config.get("base_model_name_or_path"):
         raise InputError(
             "The adapter does not say which model it belongs to.",
-            where=str(folder / _ADAPTER_CONFIG),
+            where=str(folder / ADAPTER_CONFIG),
             mend="Set base_model_name_or_path there.",
         )
     owners = map(RunFolder, folder.resolve().parents[:2])
@@ -40,6 +39,13 @@ def find_run(reference: str) -> RunFolder:
         raise _unknown(reference, "run")
     run.manifest()
     return run
+
+
+def reference_to(path: Path) -> str:
+    """For a hint: a run's name, unless that would lead to another run or to none."""
+    if (runs_root() / path.name).resolve() == path.resolve():
+        return path.name
+    return os.path.join(".", from_here(path.absolute()))  # noqa: PTH118 (it keeps the dot)
 
 
 def all_runs() -> list[RunFolder]:
@@ -76,7 +82,7 @@ def _adapter_folder(reference: str) -> Path:
     name, step = (at_step[1], int(at_step[2])) if at_step else (reference, None)
     run = _run_called(name)
     if run is None:
-        if (Path(reference) / _ADAPTER_CONFIG).is_file():
+        if (Path(reference) / ADAPTER_CONFIG).is_file():
             return Path(reference)
         raise _unknown(reference, "run or adapter")
     run.manifest()

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from filelock import FileLock
 
 from burnish.errors import shorten
-from burnish.redaction import protect, redact
+from burnish.redaction import protect
 from burnish.runs.folder import RunFolder
 from burnish.sinks.points import Point, PointReader
 from burnish.sinks.processes import SUCCEEDED, TITLES, exit_with_descendants, tell
@@ -39,7 +39,7 @@ def main(name: str, settings: dict[str, Any], path: str, secret_names: list[str]
         if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == name:
             say(f"warning: {TITLES[name]} is not installed: pip install 'burnish[{name}]'")
         else:
-            reason = shorten(redact(f"{type(error).__name__}: {error}"), 300)
+            reason = shorten(f"{type(error).__name__}: {error}", 300)
             say(f"warning: {TITLES[name]} has stopped. Training is unaffected. {reason}")
     exit_with_descendants()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.schema import Config
+from burnish.config.stored import stored_config
 from burnish.errors import InputError, shorten
 from burnish.runs.checkpoints import newest_whole
 from burnish.runs.folder import MANIFEST_FILE, Record, RunFolder
@@ -35,7 +36,7 @@ def as_requested(config: Config) -> Record:
 
 def differences(manifest: Record, config: Config) -> Changes:
     before, now = (
-        dict(_flat(Config.model_validate(one).model_dump(mode="json")))
+        dict(_flat(stored_config(one).model_dump(mode="json")))
         for one in (manifest["requested"], as_requested(config))
     )
     keys = sorted(before | now)
@@ -77,12 +78,17 @@ def amended(run: RunFolder, manifest: Record, config: Config, root: Path) -> Rec
             settings[section] = value
         elif section != "compute" or value[name] is not None or name == "price_per_hour":
             settings[section][name] = value[name]
+    if not manifest["model"]["commit"] and not Path(settings["model"]).exists():
+        # The project may have moved. The worker compares the model's digest.
+        settings["model"] = str((root / Path(config.model).expanduser()).resolve())
     steps = manifest["steps"]
     if lengths := {key: pair for key, pair in changes.items() if key in LENGTH_KEYS}:
         start = Position.of(newest_whole(run))
         steps = Schedule.of(config, manifest["train_tasks"], 0, start).steps
-        if steps < manifest["steps"]:
+        if steps < max(manifest["first_steps"], start.step):  # an extension may be taken back
             raise different_job(run, lengths, "A run can only be made longer. ")
+        if run.adapter.exists() and not start.step:
+            raise different_job(run, lengths, "It has no whole checkpoint to go on from. ")
     check_pinned_steps(config, steps)
     return _with_config(manifest, settings) | {"requested": as_requested(config), "steps": steps}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from burnish.learner.learner import Learner
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
+from burnish.redaction import redact
 from burnish.runs.checkpoints import (
     STATE_FILE,
     Checkpoint,
@@ -52,12 +53,13 @@ class Saver:
         overdue = time.monotonic() - self._saved_at > UNSAVED_SECONDS
         has_learned = self.learner.adapter.version > 0
         if step in train.save_at_steps or (regular and has_learned):
-            self.save()
+            self.save(step)
         elif (is_evaluated or overdue) and has_learned:
-            self.save(temporary=True)
+            self.save(step, temporary=True)
 
-    def save(self, temporary: bool = False) -> None:
-        plan, learner, step = self.plan, self.learner, len(self.history)
+    def save(self, step: int, temporary: bool = False) -> None:
+        """The learner must not have changed since that step."""
+        plan, learner = self.plan, self.learner
         checkpoint = Checkpoint(plan.job.run, step)
         if checkpoint.path.exists():
             return
@@ -73,7 +75,7 @@ class Saver:
         with staged(checkpoint.path) as folder:
             learner.adapter.save(folder, plan.source)
             learner.save_optimiser(folder)
-            (folder / METRICS_FILE).write_bytes(b"".join(map(dump, self.history)))
+            (folder / METRICS_FILE).write_bytes(b"".join(map(dump, redact(self.history[:step]))))
             (folder / STATE_FILE).write_bytes(dump(state, indent=2))
             seal(folder)
         self._saved_at = time.monotonic()

@@ -11,7 +11,7 @@ from burnish.envs.frozen.freezing import freeze
 from burnish.errors import InputError
 from burnish.runs.folder import Record, RunFolder
 from burnish.training.amending import as_requested, digest, with_paths
-from burnish.training.plan import Plan
+from burnish.training.plan import DROPPED_FILE, Plan
 
 _LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "safetensors")
 
@@ -20,6 +20,7 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
     job, source = plan.job, plan.source
     config = with_paths(plan.config, job.root).model_dump(mode="json")
     environment = freeze(job.spec, job.environment, into.path)
+    into.write(DROPPED_FILE, {"train": plan.train.dropped, "dev": plan.dev.dropped})
     versions = _versions()
     return {
         "created": job.created.isoformat(),
@@ -39,6 +40,7 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
         "system": plan.system,
         "notes": job.notes,
         "steps": plan.schedule.steps,
+        "first_steps": plan.schedule.steps,
         "train_tasks": plan.schedule.tasks,
         "turns": plan.turns,
         "cache_tokens": plan.compute.cache_tokens,

@@ -43,6 +43,11 @@ def check_health(
         )
 
 
+def is_lost(metrics: Record) -> bool:
+    """Whether most of a step's episodes went unscored."""
+    return bool(2 * metrics.get("unscored", 0) > metrics.get("episodes", 0))
+
+
 def has_moved(adapter: "Adapter") -> bool:
     return adapter.largest_change() >= SMALLEST_CHANGE
 
@@ -50,8 +55,9 @@ def has_moved(adapter: "Adapter") -> bool:
 def mostly_unscored(unscored: int, episodes: int, error: str | None) -> RunError:
     return RunError(
         f"{unscored} of {episodes} episodes could not be scored. The last one's reason is below.",
-        mend="Correct the reward, so that it returns a finite number for any reply. "
-        "If the cause has passed, the same command resumes the run.",
+        mend="If the cause has passed, the same command resumes the run. If not, make the reward "
+        "return a finite number for any reply. A run that has a checkpoint keeps its old code, so "
+        "then use a new --name.",
         detail=error or "",
     )
 

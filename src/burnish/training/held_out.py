@@ -34,8 +34,7 @@ class HeldOut:
 
     def stored(self, step: int) -> list[Outcome] | None:
         records = self.plan.job.run.lines(_file_of(step))
-        listed = any(score["step"] == step for score in self._scores())
-        whole = listed and len(records) == len(self.plan.dev.problems)
+        whole = self._is_listed(step) and len(records) == len(self.plan.dev.problems)
         return list(map(Outcome.model_validate, records)) if whole else None
 
     async def of(self, step: int, adapter: Adapter | None, needed: bool = True) -> list[Outcome]:
@@ -44,22 +43,20 @@ class HeldOut:
             return []
         return self.stored(step) or await self._measure(step, adapter, needed)
 
-    async def recheck_base(self) -> None:
+    async def reward_has_changed(self) -> bool:
         """Frozen code can still read what has changed since, such as a judge or a file."""
         stored = self.stored(BASE) or []
         again = await self._play(None, _SPOT_CHECKS) if stored else []
-        pairs = zip(stored, again, strict=False)
-        if any(old.reply == new.reply and old.score != new.score for old, new in pairs):
-            self.say("warning: the reward now scores the same replies differently.")
-            await self._measure(BASE, None, needed=True)
-
-    def is_out_of_patience(self) -> bool:
-        patience, marks = self.plan.config.eval.patience, [s["best"] for s in self._scores()]
-        return bool(patience) and True in marks and marks[::-1].index(True) >= (patience or 0)
+        return any(
+            old.reply == new.reply and old.score != new.score
+            for old, new in zip(stored, again, strict=False)
+            if None not in (old.score, new.score)
+        )
 
     async def _measure(self, step: int, adapter: Adapter | None, needed: bool) -> list[Outcome]:
         run, label = self.plan.job.run, f"step {step}" if step else "the base model"
         self.say(f"Scoring {label} on {len(self.plan.dev.problems):,} held-out task(s)…")
+        self.heartbeat.enter("evaluation")
         outcomes = await self._play(adapter)
         run.write_lines(_file_of(step), (outcome.model_dump(mode="json") for outcome in outcomes))
         means = {"score": mean_of(outcomes, "score"), "loss": mean_of(outcomes, "loss")}
@@ -69,15 +66,15 @@ class HeldOut:
         if unscored:
             count = f"{len(unscored)} held-out episode(s) were not scored"
             self.say(f"warning: {count}. Task {unscored[0].task}:\n{unscored[0].error}")
-        if 2 * len(unscored) <= len(outcomes):
+        if 2 * len(unscored) > len(outcomes):
+            if needed:
+                raise mostly_unscored(len(unscored), len(outcomes), unscored[-1].error)
+        elif not self._is_listed(step):
             run.append(SCORES_FILE, {"step": step, **means, "best": self._is_best(step, means)})
-        elif needed:
-            raise mostly_unscored(len(unscored), len(outcomes), unscored[-1].error)
         return outcomes
 
     async def _play(self, adapter: Adapter | None, count: int | None = None) -> list[Outcome]:
         plan = self.plan
-        self.heartbeat.enter("evaluation")
         return await evaluate(
             plan.job.host,
             plan.dev.problems[:count],
@@ -97,13 +94,14 @@ class HeldOut:
             loss = math.inf if one["loss"] is None else one["loss"]
             return 0 if by_loss else one["score"], -loss if is_sft else 0
 
-        earlier = [one for one in self._scores() if one["best"] and one["step"] != step]
+        earlier = [one for one in self._scores() if one["best"]]
         return all(merit(means) > merit(one) for one in earlier)
 
+    def _is_listed(self, step: int) -> bool:
+        return any(score["step"] == step for score in self._scores())
+
     def _scores(self) -> list[Record]:
-        """One for each step, in order. A step that was scored again has its later line."""
-        lines = self.plan.job.run.lines(SCORES_FILE)
-        return list({score["step"]: score for score in lines}.values())
+        return self.plan.job.run.lines(SCORES_FILE)
 
 
 def _file_of(step: int) -> str:

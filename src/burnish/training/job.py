@@ -8,6 +8,7 @@ from pathlib import Path
 
 from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
+from burnish.config.stored import stored_config
 from burnish.envs.frozen.freezing import thaw
 from burnish.envs.host import Host, open_host
 from burnish.envs.loaded import Contents
@@ -46,7 +47,7 @@ class Job:
     @asynccontextmanager
     async def frozen(cls, run: RunFolder, manifest: Record) -> AsyncIterator["Job"]:
         """It repeats the choices that were made for the run, whatever they would be now."""
-        config, requested = (Config.model_validate(manifest[k]) for k in ("config", "requested"))
+        config, requested = (stored_config(manifest[key]) for key in ("config", "requested"))
         wanted = config.environment
         check_requirements(wanted.pip, wanted.secrets)
         spec, contents = thaw(manifest["environment"], wanted.params, run.path.absolute())

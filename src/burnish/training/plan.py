@@ -17,6 +17,7 @@ from burnish.training.problems import Preparer, Problem, Split, unplayable
 from burnish.training.schedule import Position, Schedule, default_learning_rate
 from burnish.types import Sampling, Task, as_text
 
+DROPPED_FILE = "tasks/dropped.json"
 FEW_STEPS, FEW_HELD_OUT = 20, 30
 _TOKENS_BETWEEN_TURNS = 64  # a guess at what an environment says, for planning memory
 
@@ -130,10 +131,16 @@ async def make_plan(
     sft = config.algorithm == "sft"
     tasks = choose(loaded.train, config.train.max_examples)
     preparer = Preparer(job.host, template, context, config.train.max_turns, on_progress)
-    train = await preparer.prepare(tasks, with_gold=sft, gold_must_fit=sft)
+    stored = job.manifest and job.run.read(DROPPED_FILE)
+    dropped = {split: set(places) for split, places in (stored or {}).items()}
+    train = await preparer.prepare(
+        tasks, with_gold=sft, gold_must_fit=sft, dropped=dropped.get("train")
+    )
     _check_trainable(job, train, context, shape.max_context)
     tasks = choose(loaded.dev, config.eval.max_examples)
-    dev = await preparer.prepare(tasks, with_gold=True, gold_must_fit=sft)
+    dev = await preparer.prepare(
+        tasks, with_gold=True, gold_must_fit=sft, dropped=dropped.get("dev")
+    )
 
     problems = train.problems + dev.problems
     turns = min(max(turns, *(len(p.answers) for p in problems)), config.train.max_turns)

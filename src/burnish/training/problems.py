@@ -1,7 +1,7 @@
 """An environment's tasks, tokenised: each one's prompt and gold turns, if it fits the context."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
@@ -34,6 +34,7 @@ class Problem:
 class Split:
     problems: list[Problem] = field(default_factory=list)
     too_long: list[tuple[Task, int]] = field(default_factory=list)  # with the tokens each needs
+    dropped: list[int] = field(default_factory=list)  # the places of those among the tasks
     faults: list[tuple[Task, Fault]] = field(default_factory=list)  # kept: they may be passing
 
 
@@ -45,24 +46,38 @@ class Preparer:
     max_turns: int
     on_progress: Callable[[], None] = lambda: None
 
-    async def prepare(self, tasks: Sequence[Task], with_gold: bool, gold_must_fit: bool) -> Split:
+    async def prepare(
+        self,
+        tasks: Sequence[Task],
+        with_gold: bool,
+        gold_must_fit: bool,
+        dropped: Collection[int] | None = None,
+    ) -> Split:
+        """With `dropped`, an earlier choice is repeated, whatever the environment says now."""
         split = Split()
         for start in range(0, len(tasks), _AT_ONCE):
             self.on_progress()
             batch = tasks[start : start + _AT_ONCE]
             golds = [self._gold_of(task) if with_gold else [] for task in batch]
             heard = await asyncio.gather(*map(self._listen, batch, golds))
-            for task, gold, (questions, fault) in zip(batch, golds, heard, strict=True):
+            for place, (task, gold, (questions, fault)) in enumerate(
+                zip(batch, golds, heard, strict=True), start
+            ):
                 if fault:
                     split.faults.append((task, fault))
                     # Something to measure and to show in its place.
                     user = {"role": "user", "content": as_text(task.input)}
                     questions, gold = questions or [Question([user], [])], []
                 try:
-                    self._add(split, task, questions, gold, gold_must_fit)
+                    problem, needed = self._measure(task, questions, gold, gold_must_fit)
                 except InputError as error:
                     error.where = task.where
                     raise
+                if needed > self.context if dropped is None else place in dropped:
+                    split.too_long.append((task, needed))
+                    split.dropped.append(place)
+                else:
+                    split.problems.append(problem)
             if 2 * sum(not questions for questions, _ in heard) > len(batch) and not start:
                 raise unplayable(*split.faults[0])
         return split
@@ -71,9 +86,10 @@ class Preparer:
         replies = [] if is_recorded(gold) else gold[: self.max_turns]
         return await questions_for(self.host, task, replies)
 
-    def _add(
-        self, split: Split, task: Task, asked: list[Question], gold: list[Message], must_fit: bool
-    ) -> None:
+    def _measure(
+        self, task: Task, asked: list[Question], gold: list[Message], must_fit: bool
+    ) -> tuple[Problem, int]:
+        """With the tokens that it needs."""
         opening, answers = asked[0], list(self._answers(asked, gold))
         if answers and not is_recorded(gold) and gold[0].get("weight", 1):
             prompt = answers[0].prompt
@@ -82,14 +98,9 @@ class Preparer:
         turns = (*self._turns_in_input(task, opening), *answers) if answers else ()
         whole = max((len(turn.ids) for turn in turns), default=0)
         needed = whole if turns and must_fit else len(prompt) + 1
-        if needed > self.context:
-            split.too_long.append((task, needed))
-        elif 0 < whole <= self.context:
-            split.problems.append(
-                Problem(task, opening, len(prompt), Rollout(task, turns), answers)
-            )
-        else:
-            split.problems.append(Problem(task, opening, len(prompt), None))
+        if 0 < whole <= self.context:
+            return Problem(task, opening, len(prompt), Rollout(task, turns), answers), needed
+        return Problem(task, opening, len(prompt), None), needed
 
     def _gold_of(self, task: Task) -> list[Message]:
         try:

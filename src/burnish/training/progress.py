@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 
 from burnish.errors import shorten
-from burnish.redaction import redact
 from burnish.runs.folder import Record
 
 Say = Callable[[str], None]
@@ -21,7 +20,7 @@ def step_line(metrics: Record, steps: int, seconds_left: float, sample: str | No
     if metrics["skipped"]:
         parts.append(f"no update ({metrics['skipped']})")
     if sample is not None:
-        parts.append(f"reply: {shorten(redact(sample), _SAMPLE_WIDTH)}")
+        parts.append(f"reply: {shorten(sample, _SAMPLE_WIDTH)}")
     return "  ".join(parts)
 
 

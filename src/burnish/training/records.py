@@ -85,7 +85,15 @@ def _turn_records(turns: Sequence[Turn]) -> Iterator[Record]:
     before: Ids = ()
     for turn in turns:
         kept, before = shared_length(before, turn.prompt), turn.ids
-        yield {"text": turn.text, "kept": kept, "prompt": turn.prompt[kept:], **vars(turn.sample)}
+        yield {
+            "text": turn.text,
+            "kept": kept,
+            "prompt": turn.prompt[kept:],
+            "tokens": turn.sample.tokens,
+            "logprobs": turn.sample.logprobs,
+            "versions": turn.sample.versions,
+            "finish_reason": turn.sample.finish_reason,
+        }
 
 
 def _finite(value: float) -> float | None:

@@ -6,6 +6,7 @@ from statistics import fmean, variance
 
 from burnish.config.schema import TrainConfig
 from burnish.runs.folder import Record
+from burnish.training.health import is_lost
 from burnish.training.verdict import Comparison, Outcome
 
 WINDOW = 5  # steps
@@ -38,6 +39,12 @@ def mostly_cut_off(history: Sequence[Record], train: TrainConfig) -> str | None:
         f"Most replies are cut off: {cut / episodes:.0%} around step {len(history)}. Raise "
         "train.max_completion_tokens, or reward replies that end."
     )
+
+
+def lost_steps(history: Sequence[Record]) -> str | None:
+    if not (lost := sum(map(is_lost, history))):
+        return None
+    return f"In {lost:,} of {len(history):,} steps, most episodes could not be scored."
 
 
 def reward_without_gain(

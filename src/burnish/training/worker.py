@@ -15,18 +15,18 @@ from burnish.blocking import interruptible
 from burnish.learner.learner import Learner
 from burnish.model.backend import Backend
 from burnish.model.tuned import TunedModel
-from burnish.runs.checkpoints import Checkpoint, best_step
+from burnish.runs.checkpoints import Checkpoint, best_step, is_out_of_patience, newest_whole
 from burnish.runs.files import staged
 from burnish.runs.folder import VERDICT_FILE, RunFolder
 from burnish.runs.heartbeat import Heartbeat
-from burnish.runs.rewinding import rewind
+from burnish.runs.rewinding import rewind, set_aside_scores
 from burnish.sampler.engine import LocalSampler
 from burnish.sinks.mirror import mirroring
 from burnish.training.amending import check_unedited
 from burnish.training.checkpoints import Saver, first_adapter, load_adapter
 from burnish.training.feeds import Feed, GoldFeed, PlayedFeed
 from burnish.training.freezing import check_model, drift
-from burnish.training.health import has_moved
+from burnish.training.health import has_moved, is_lost
 from burnish.training.held_out import BASE, HeldOut
 from burnish.training.job import Job
 from burnish.training.loop import Loop
@@ -35,10 +35,21 @@ from burnish.training.progress import Say
 from burnish.training.rollouts import Player
 from burnish.training.schedule import Position
 from burnish.training.telemetry import describe_hardware, recording_usage
-from burnish.training.trends import WINDOW, entropy_collapse, mostly_cut_off, reward_without_gain
+from burnish.training.trends import (
+    WINDOW,
+    entropy_collapse,
+    lost_steps,
+    mostly_cut_off,
+    reward_without_gain,
+)
 from burnish.training.verdict import judge
 
 _LOCK_POLL_SECONDS = 0.05
+_FLATTERED = (
+    "The adapter is that of step {step}, which did best on these same held-out tasks. "
+    "That flatters its score a little."
+)
+_BEST_IS_GONE = "The best checkpoint is damaged or gone, so the adapter is that of step {step}."
 
 
 async def work(run: RunFolder, attempt: int, say: Say) -> None:
@@ -49,7 +60,7 @@ async def work(run: RunFolder, attempt: int, say: Say) -> None:
         heartbeat, manifest = Heartbeat(run, attempt), run.manifest()
         with interruptible():
             check_unedited(run, manifest)
-            checkpoint = rewind(run, attempt, say)
+            checkpoint = newest_whole(run)
             start = Position.of(checkpoint)
             heartbeat.step, device = start.step, manifest["config"]["compute"]["device"]
             place = {"pid": os.getpid(), "host": platform.node()}
@@ -60,10 +71,14 @@ async def work(run: RunFolder, attempt: int, say: Say) -> None:
             check_model(plan, manifest)
             warnings = (f"warning: {warning}" for warning in (*plan.warnings(), *drift(manifest)))
             say("\n".join([*plan.summary(), *warnings]))
-            stack.enter_context(mirroring(run, plan.config, say))
             stack.enter_context(recording_usage(run, device))
-            model = TunedModel(plan.source, plan.shape, plan.compute.placement)
+            model = TunedModel(plan.source, plan.shape, plan.compute.placement, heartbeat.beat)
+            if plan.schedule.steps != manifest["steps"]:  # it fell back to before an extension
+                run.write_manifest(manifest | {"steps": plan.schedule.steps})
+            rewind(run, checkpoint, attempt, say)  # only now, when the run is sure to go on
             worker = _Worker(plan, model, checkpoint, heartbeat, say)
+        await worker.drop_stale_scores(attempt)
+        stack.enter_context(mirroring(run, plan.config, say))
         await worker.finish()
 
 
@@ -92,30 +107,41 @@ class _Worker:
         self._held_out = HeldOut(plan, self._player, self._learner, heartbeat, say)
         self._warned: set[int] = set()
 
+    async def drop_stale_scores(self, attempt: int) -> None:
+        """Or else a reward that has changed its scale would pass for learning."""
+        held_out, is_code = self._held_out, self._plan.job.spec.kind == "code"
+        if (
+            is_code
+            and not held_out.stored(self._plan.schedule.steps)
+            and await held_out.reward_has_changed()
+        ):
+            self._say("warning: the reward now scores the same replies differently.")
+            best = self._best()
+            set_aside_scores(self._run, attempt)
+            await held_out.of(BASE, None)
+            if best:
+                await held_out.of(best.step, load_adapter(self._plan, self._model, best))
+
     async def finish(self) -> None:
         """Each part is skipped if an earlier attempt completed it."""
         plan, held_out = self._plan, self._held_out
-        inherited = held_out.stored(BASE)
-        await held_out.of(BASE, None)
+        base = await held_out.of(BASE, None)
         await self._train()
         last, adapter = len(self._history), self._learner.adapter
-        chosen = last
-        if plan.config.eval.patience:
+        chosen, caveat = last, None
+        if plan.config.eval.patience and plan.dev.problems:
             await held_out.of(last, adapter)
-            self._saver.prune()
-            chosen = self._best_whole() or last
-        if chosen != last:
-            adapter = load_adapter(plan, self._model, Checkpoint(self._run, chosen))
+            if best := self._best():
+                chosen, adapter = best.step, load_adapter(plan, self._model, best)
+            caveat = (_FLATTERED if best else _BEST_IS_GONE).format(step=chosen)
         self._heartbeat.enter("saving")
         if not self._run.adapter.exists():
             with staged(self._run.adapter) as folder:
                 adapter.save(folder, plan.source)
-        if inherited and plan.job.spec.kind == "code" and not held_out.stored(last):
-            await held_out.recheck_base()
-        base, tuned = await held_out.of(BASE, None), await held_out.of(chosen, adapter)
+        tuned = await held_out.of(chosen, adapter)
         self._heartbeat.enter("saving")
         self._saver.prune()
-        warnings = [*plan.warnings(), *self._trends(chosen), self._bias_of(chosen)]
+        warnings = [*plan.warnings(), lost_steps(self._history), *self._trends(chosen), caveat]
         verdict = judge(
             base,
             tuned,
@@ -153,7 +179,7 @@ class _Worker:
             if warning and kind not in self._warned:
                 self._warned.add(kind)
                 self._say(f"warning: {warning}")
-        if is_evaluated and self._held_out.is_out_of_patience():
+        if is_evaluated and is_out_of_patience(self._run, self._plan.config.eval.patience):
             self._say(f"Stopping early: nothing has beaten step {best_step(self._run)}.")
             return False
         return True
@@ -165,20 +191,9 @@ class _Worker:
             found.append(reward_without_gain(history, self._held_out.stored(BASE) or [], tuned))
         return found
 
-    def _best_whole(self) -> int | None:
-        best = best_step(self._run)
-        if best and not Checkpoint(self._run, best).is_whole():
-            self._say(f"warning: the best checkpoint, of step {best}, is damaged or gone.")
-            return None
-        return best
-
-    def _bias_of(self, chosen: int) -> str | None:
-        if not (self._plan.config.eval.patience and self._plan.dev.problems):
-            return None
-        return (
-            f"The adapter is that of step {chosen}, which did best on these same held-out tasks. "
-            "That flatters its score a little."
-        )
+    def _best(self) -> Checkpoint | None:
+        best = Checkpoint(self._run, best_step(self._run) or 0)
+        return best if best.is_whole() else None
 
     def _between_micro_batches(self) -> None:
         """An update can take minutes, and has no await at which a cancellation would land."""
@@ -189,7 +204,9 @@ class _Worker:
     def _save_what_was_learned(self) -> None:
         learner, step = self._learner, len(self._history)
         if learner.consistent and learner.adapter.version <= step and has_moved(learner.adapter):
-            self._saver.save()
+            while step > learner.adapter.version and is_lost(self._history[step - 1]):
+                step -= 1  # a resume takes it again, when the reward may be back
+            self._saver.save(step)
             self._say(f"Saved step {step}.")
 
     def _algorithm_and_feed(self) -> tuple[Algorithm, Feed]:
