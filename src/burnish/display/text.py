@@ -4,9 +4,6 @@ import re
 from collections.abc import Iterable
 from typing import TextIO
 
-from rich.console import Console
-from rich.text import Text
-
 Line = list[tuple[str, str]]  # pieces of text, each with its style
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -24,6 +21,9 @@ def write(text: str, stream: TextIO, end: str = "\n") -> None:
 
 
 def print_lines(lines: Iterable[Line], stream: TextIO) -> None:
+    from rich.console import Console  # late, since plain listings do without it
+    from rich.text import Text
+
     console = Console(file=stream, soft_wrap=True, force_jupyter=False)
     for line in lines:
         console.print(Text.assemble(*((printable(text, stream), style) for text, style in line)))

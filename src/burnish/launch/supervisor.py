@@ -21,7 +21,7 @@ from burnish.runs.heartbeat import last_beat
 from burnish.training.amending import in_less_memory, store
 
 STOP_SECONDS = 60  # for which a worker that was asked to stop may make no progress
-_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.1, 2.0
+_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.2, 2.0
 _RETRIED = ("out of memory", "stalled", "crashed")
 _ABANDONED = RunError(
     "The command that started the run was killed.",

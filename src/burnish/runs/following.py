@@ -9,7 +9,7 @@ from burnish.redaction import redact
 from burnish.runs.folder import LOG_FILE, RunFolder
 from burnish.runs.status import state_of
 
-_POLL_SECONDS, _EXIT_SECONDS = 0.05, 10
+_POLL_SECONDS, _EXIT_SECONDS = 0.1, 10
 
 
 class LogReader:
