@@ -242,7 +242,9 @@ def test_a_handle_and_a_hint_keep_to_their_run_from_another_folder(project, monk
     assert (project.run.exists(), namesake.exists()) == (False, True)
 
 
-def test_an_interrupt_that_an_import_turns_into_an_error_is_still_an_interrupt():
+def test_an_interrupt_that_an_import_turns_into_an_error_is_still_an_interrupt(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt), interruptible():
         try:
             signal.raise_signal(signal.SIGINT)
