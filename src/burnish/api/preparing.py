@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from burnish.api.checking import check_before_training
 from burnish.blocking import interruptible
 from burnish.config.source import ConfigSource
-from burnish.envs.frozen.freezing import footprint
 from burnish.launch.launcher import Launcher
 from burnish.runs.checkpoints import checkpoints, newest_whole
 from burnish.runs.folder import Record, RunFolder
@@ -73,7 +72,7 @@ async def create(
         for warning in warnings:
             say_and_keep(f"warning: {warning}")
         if detach:  # or else the worker is heard to say it
-            unfrozen = footprint(job.spec, job.environment).warnings
+            unfrozen = job.to_freeze.warnings
             cautions = (f"warning: {warning}" for warning in (*plan.warnings(), *unfrozen))
             say("\n".join([*plan.summary(), *cautions]))
         check_weights(plan.source, plan.shape)

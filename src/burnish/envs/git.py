@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from burnish.caching import cache_folder
 from burnish.envs.git_address import GitAddress
 from burnish.errors import InputError, shorten, suggest
 
@@ -84,8 +85,7 @@ def place_in(root: Path, address: GitAddress) -> Path:
 
 
 def _shelf(address: GitAddress) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return cache / "burnish" / "sources" / hashlib.sha256(address.url.encode()).hexdigest()[:16]
+    return cache_folder("sources") / hashlib.sha256(address.url.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import json
-import os
 import platform
 import sys
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from burnish.caching import cache_folder
 from burnish.errors import InputError
 from burnish.model.architecture import Architecture
 from burnish.model.kernels import KERNELS
@@ -101,8 +101,7 @@ def _trained_rows(device: str) -> int:
 def _cached_seconds(placement: Placement, shape: tuple[int, int]) -> float:
     conditions = (device_name(placement.device), torch.__version__, torch.get_num_threads())
     name = hashlib.sha256(repr((conditions, placement, shape)).encode()).hexdigest()[:20]
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    path = Path(home, "burnish", "kernels", f"{name}.json")
+    path = cache_folder("kernels") / f"{name}.json"
     with suppress(OSError, ValueError, TypeError):
         return float(json.loads(path.read_bytes()))
     seconds = _measure(placement, shape)

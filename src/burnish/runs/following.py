@@ -1,6 +1,5 @@
 """Follows a run to its end: reads its log as it grows, or only waits."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -37,7 +36,7 @@ class LogReader:
         yield from self.new_lines()
 
 
-def wait_for_the_end(run: RunFolder, patience: float = math.inf) -> None:
+def wait_for_the_end(run: RunFolder, patience: float) -> None:
     given_up = time.monotonic() + patience
     while (run.is_claimed() or run.has_worker()) and time.monotonic() < given_up:
         time.sleep(_POLL_SECONDS)

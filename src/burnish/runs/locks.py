@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from burnish.caching import cache_folder
+
 Lock = BinaryIO  # held until every copy of its descriptor is closed, so it can be handed on
 
 
@@ -34,7 +36,7 @@ def is_locked(path: Path) -> bool:
 @contextmanager
 def one_at_a_time(path: Path) -> Iterator[None]:
     """Spares commands that race to create `path` from all preparing it. Nothing relies on this."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "burnish", "locks")
+    cache = cache_folder("locks")
     turn = cache / hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:20]
     with ExitStack() as stack:
         with suppress(OSError):

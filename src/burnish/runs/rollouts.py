@@ -31,7 +31,7 @@ def read_rollouts(
     run: RunFolder, step: int | None, best: int | None, worst: int | None
 ) -> Iterator[StoredRollout]:
     """All of them in order, or else the best and then the worst of those that were scored."""
-    if min(best or 1, worst or 1) < 1 or 0 in (best, worst):
+    if any(count is not None and count < 1 for count in (best, worst)):
         raise InputError("The number of best or worst rollouts must be 1 or more.")
     steps = list(by_step(run.path / "rollouts"))
     if step is not None and step not in steps:

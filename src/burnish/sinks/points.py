@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.redaction import redact
-from burnish.runs.folder import RunFolder
+from burnish.runs.folder import METRICS_FILE, SCORES_FILE, RunFolder
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class PointReader:
     def read(self) -> Iterator[Point]:
         """The new points. One that would repeat a position, or go back, is left out."""
         # Steps are read first, so every score that was written before one of them is seen too.
-        for line in self._new_lines("metrics.jsonl"):
+        for line in self._new_lines(METRICS_FILE):
             self._trained_step, named = line.pop("step"), line.pop("metrics", None) or {}
             values = _numbers("train", line) | _numbers("metrics", named)
             self._waiting.append(Point(self._trained_step, False, values))
-        for line in self._new_lines("eval/scores.jsonl"):
+        for line in self._new_lines(SCORES_FILE):
             self._waiting.append(Point(line.pop("step"), True, _numbers("eval", line)))
         points, self._waiting = self._waiting, []
         for point in sorted(points, key=lambda point: point.position):

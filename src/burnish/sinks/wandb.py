@@ -5,7 +5,7 @@ from collections.abc import Callable
 from wandb import Settings, init, teardown
 
 from burnish.redaction import redact
-from burnish.runs.folder import RunFolder
+from burnish.runs.folder import MANIFEST_FILE, RunFolder
 from burnish.sinks.points import Point
 
 _PROGRESS = "wandb/first-unsent.json"
@@ -20,7 +20,7 @@ class Sink:
         entity: str | None,
         run_name: str | None,
     ) -> None:
-        self._folder, manifest = run, run.read("run.json")
+        self._folder, manifest = run, run.read(MANIFEST_FILE)
         self._run = init(
             project=project,
             entity=entity,

@@ -35,12 +35,8 @@ def as_requested(config: Config) -> Record:
 
 
 def differences(manifest: Record, config: Config) -> Changes:
-    before, now = (
-        dict(_flat(stored_config(one).model_dump(mode="json")))
-        for one in (manifest["requested"], as_requested(config))
-    )
-    keys = sorted(before | now)
-    return {key: (before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)}
+    requests = (manifest["requested"], as_requested(config))
+    return _changes(*(stored_config(one).model_dump(mode="json") for one in requests))
 
 
 def is_free(key: str) -> bool:
@@ -117,10 +113,8 @@ def in_less_memory(manifest: Record, phase: str) -> Record | None:
 
 def store(run: RunFolder, manifest: Record) -> None:
     """Records what differs, and then makes it so."""
-    before, now = (dict(_flat(one["config"])) for one in (run.manifest(), manifest))
-    keys = [key for key in before | now if before.get(key) != now.get(key)]
-    if keys:
-        run.record("amended", changes={key: [before.get(key), now.get(key)] for key in keys})
+    if changes := _changes(run.manifest()["config"], manifest["config"]):
+        run.record("amended", changes=changes)
     run.write_manifest(manifest)
 
 
@@ -147,6 +141,12 @@ def _with_config(manifest: Record, config: Record) -> Record:
         "config": config,
         "digests": manifest["digests"] | {"config": digest(config)},
     }
+
+
+def _changes(old: Record, new: Record) -> Changes:
+    before, now = dict(_flat(old)), dict(_flat(new))
+    keys = sorted(before | now)
+    return {key: (before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)}
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,6 @@ from statistics import fmean
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from burnish.envs.frozen.freezing import footprint
 from burnish.errors import InputError
 from burnish.forest import Forest
 from burnish.model.hardware import operations_per_second
@@ -94,6 +93,12 @@ class Estimator:
         free = _require(
             plan.job.run.path, self._least_disk(1), "The run needs at least", "BURNISH_RUNS"
         )
+        home = _nearest_existing(plan.job.run.path)
+        if not (home.is_dir() and os.access(home, os.W_OK)):
+            mend = "Set BURNISH_RUNS to a folder that you can write."
+            raise InputError(
+                "Cannot create the run's folder.", where=str(plan.job.run.path), mend=mend
+            )
         if (wanted := self.disk().value) > free:
             yield (
                 f"The run may need {size(wanted)} of disk, and {size(free)} is free. "
@@ -105,8 +110,7 @@ class Estimator:
         adapter = (
             4 * self._plan.config.train.lora_rank * sum(map(sum, shape.linear_shapes.values()))
         )
-        frozen = 0 if job.manifest else footprint(job.spec, job.environment).bytes
-        return frozen + adapter * (3 * checkpoints + 1) + _BYTES_OF_RECORDS
+        return job.to_freeze.bytes + adapter * (3 * checkpoints + 1) + _BYTES_OF_RECORDS
 
     def _tokens_of(self, step: int) -> int:
         plan = self._plan
@@ -128,7 +132,7 @@ class Estimator:
 
 
 def _require(place: Path, needed: int, subject: str, variable: str) -> int:
-    existing = next(filter(os.path.exists, (place.absolute(), *place.absolute().parents)))
+    existing = _nearest_existing(place)
     free = shutil.disk_usage(existing).free
     if free < needed:
         raise InputError(
@@ -136,7 +140,8 @@ def _require(place: Path, needed: int, subject: str, variable: str) -> int:
             where=str(existing),
             mend=f"Free some space, or set {variable} to a folder that has more.",
         )
-    if variable == "BURNISH_RUNS" and not (existing.is_dir() and os.access(existing, os.W_OK)):
-        mend = "Set BURNISH_RUNS to a folder that you can write."
-        raise InputError("Cannot create the run's folder.", where=str(place), mend=mend)
     return free
+
+
+def _nearest_existing(place: Path) -> Path:
+    return next(filter(os.path.exists, (place.absolute(), *place.absolute().parents)))

@@ -4,12 +4,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
 from burnish.config.stored import stored_config
-from burnish.envs.frozen.freezing import thaw
+from burnish.envs.frozen.freezing import Footprint, footprint, thaw
 from burnish.envs.host import Host, open_host
 from burnish.envs.loaded import Contents
 from burnish.envs.loader import Spec, locate
@@ -31,6 +32,11 @@ class Job:
     notes: list[str]
     created: datetime
     manifest: Record | None = None
+
+    @cached_property
+    def to_freeze(self) -> Footprint:
+        """Cached, since it reads every file of the environment."""
+        return Footprint(0, []) if self.manifest else footprint(self.spec, self.environment)
 
     @classmethod
     @asynccontextmanager

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from burnish.envs.frozen.freezing import footprint
 from burnish.types import Sample, Turn
 
 if TYPE_CHECKING:
@@ -57,8 +56,7 @@ class Preview(BaseModel):
 
     @classmethod
     def of(cls, plan: "Plan", estimates: dict[str, Estimate], warnings: list[str]) -> "Preview":
-        job, problems = plan.job, plan.train.problems
-        unfrozen = [] if job.manifest else footprint(job.spec, job.environment).warnings
+        problems = plan.train.problems
         return cls(
             name=plan.job.run.path.name,
             config=plan.config.model_dump(mode="json"),
@@ -73,7 +71,7 @@ class Preview(BaseModel):
             prompt_tokens=Lengths.of([problem.prompt_tokens for problem in problems]),
             answer_tokens=Lengths.of([p.gold.reply_tokens for p in problems if p.gold]),
             example=_example(plan),
-            warnings=[*plan.warnings(), *unfrozen, *warnings],
+            warnings=[*plan.warnings(), *plan.job.to_freeze.warnings, *warnings],
         )
 
 

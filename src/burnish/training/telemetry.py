@@ -6,7 +6,6 @@ import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from burnish.runs.folder import RunFolder
+from burnish.runs.folder import RunFolder, now
 
 INTERVAL_SECONDS = 15.0
 _COMMAND_SECONDS, _LAST_READING_SECONDS = 5.0, 0.5
@@ -47,8 +46,7 @@ def recording_usage(run: RunFolder, device: str) -> Iterator[None]:
 
     def record() -> None:
         with suppress(Exception):  # such as a full disk, which is for training to report
-            now = datetime.now(UTC).isoformat(timespec="seconds")
-            usage = {"time": now, "memory_bytes": _resident_bytes()}
+            usage = {"time": now(), "memory_bytes": _resident_bytes()}
             run.append("usage.jsonl", usage | _device_usage(device))
 
     def keep_recording() -> None:
