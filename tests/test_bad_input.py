@@ -31,7 +31,6 @@ def refused(project, cause, where="", **arguments):
         ("[trian]", "Did you mean 'train'"),
         ("group_size = 4", "sft would ignore train.group_size"),
         ("prompts_per_step = 4", "Did you mean train.batch_size"),
-        ('teacher_model = "x"', "does not support"),
         ("learning_rate = 0", "greater than 0"),
         ("learning_rate = nan", "finite"),
         ('epochs = "2"', "without quotes"),
@@ -48,8 +47,6 @@ def test_a_bad_line_of_the_config(project, lines, cause):
     ("key", "value", "cause"),
     [
         ("algorithm", "ppo", "'sft', 'grpo'"),
-        ("algorithm", "opd", "does not support"),
-        ("compute.backend", "general", "only the tuned"),
         ("compute.processes", 2, "one process"),
         ("compute.device", "cuda:99", "no device"),
         ("compute.device", "tpu", "'cuda:N'"),

@@ -11,6 +11,7 @@ import burnish
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError
 from burnish.model import hardware, memory
+from burnish.model.blueprint import Blueprint
 from burnish.model.kernels import OneDnn
 
 PINNED = ComputeConfig(device="cpu", dtype="float32", kernel="plain")
@@ -36,11 +37,11 @@ def test_a_missing_kernel_is_passed_over_unless_it_was_asked_for(tiny, monkeypat
 
 def test_as_memory_shrinks_the_budget_falls_then_checkpointing_starts(tiny, monkeypatch):
     shape = replace(tiny.shape, width=2048, mlp_width=8192, windows=(None,) * 24)
-    choices = []
+    model, choices = replace(Blueprint.read(tiny.source, PINNED), shape=shape), []
 
     def plan(free):
         monkeypatch.setattr(memory, "free_memory", lambda device: free)
-        return memory.plan_compute(shape, PINNED, longest=400, rank=16)
+        return memory.plan_compute(model, PINNED, longest=400, trained=13_000_000)
 
     free = 10**12
     with pytest.raises(InputError, match="needs about"):

@@ -353,22 +353,6 @@ def test_a_published_id_without_the_folder(capitals):
         ConfigSource.read(capitals / "configs/rl.toml", {}).load()
 
 
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("kl_penalty_coef", 0.1),
-        ("thinking_length_penalty_coef", 0.5),
-        ("stop_sequences", ["END"]),
-        ("structured_outputs", '{"type": "object"}'),
-        ("entropy_quantile", 0.2),
-        ("init_from_adapter", "run/final"),
-    ],
-)
-def test_a_key_that_would_change_training_is_refused_by_name(capitals, key, value):
-    with pytest.raises(InputError, match=f"does not support train.{key}"):
-        ConfigSource.read(capitals / "configs/rl.toml", {f"train.{key}": value}).load()
-
-
 def test_a_zero_limit_means_no_limit_only_in_a_flash_config():
     config = {"model": "m", "algorithm": "sft", "environment": {"id": "data"}}
     with pytest.raises(InputError, match="max_steps cannot be 0"):

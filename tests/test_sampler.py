@@ -8,13 +8,12 @@ import torch
 from tiny import END, OTHER_END, Loaded, assert_close, random_ids, sample_all, save_model
 
 from burnish.errors import RunError
-from burnish.learner.vocabulary import Prediction, token_logprobs
-from burnish.model.kernels import Plain
+from burnish.model.distribution import log_distribution
 from burnish.model.reply_batch import ReplyBatch
 from burnish.sampler.engine import LocalSampler, draw
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
-from burnish.types import Sampling
+from burnish.types import Mask, Sampling
 
 
 def generation(prompt=(5, 6), seed=0, adapter=None, **sampling):
@@ -33,7 +32,7 @@ def varied_requests(adapter=None):
 def test_logits_2_1_0_at_half_temperature():
     logits = torch.tensor([[2.0, 1.0, 0.0]])
     tokens, logprobs = draw(logits.clone(), [generation(temperature=0.5)])
-    learned = token_logprobs(logits, Plain(torch.eye(3)), 3, [Prediction(0, 0, 0.5, ())])
+    learned = log_distribution(logits.clone(), [0.5], [Mask()])[0, :1]
     assert tokens == [0]
     assert logprobs[0] == pytest.approx(-0.1429, abs=5e-5)
     assert float(learned) == pytest.approx(-0.1429, abs=5e-5)

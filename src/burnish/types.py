@@ -3,7 +3,10 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from burnish.envs.episode import Question
 
 Message = dict[str, Any]
 Schema = dict[str, Any]  # a tool's description, in OpenAI's form
@@ -23,6 +26,7 @@ class Task:
     output: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     _place: str = field(default="", kw_only=True, compare=False, repr=False)  # file and line
+    _environment: str = field(default="", kw_only=True, repr=False)  # its name, among several
 
     @property
     def where(self) -> str:
@@ -78,6 +82,13 @@ class Environment(Protocol):
     async def run(self, task: Task, policy: Policy) -> float | Reward | None: ...
 
 
+class Mask(NamedTuple):
+    """The tokens that one draw could choose from."""
+
+    barred: Ids = ()
+    allowed: bytes | None = None  # as model/distribution.py packs them; None is all
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How tokens are drawn. The learner reads it too, to score them under the same distribution."""
@@ -86,6 +97,11 @@ class Sampling:
     max_tokens: int = 256
     min_tokens: int = 0
     stop_ids: Ids = ()
+    top_p: float = 1.0
+    top_k: int | None = None
+    min_p: float = 0.0
+    stop_sequences: tuple[str, ...] = ()
+    grammar: str | None = None  # that the answer must follow
 
     def barred(self, index: int) -> Ids:
         """The tokens that may not be the reply's token number `index`, counted from 0."""
@@ -100,6 +116,8 @@ class Sample:
     logprobs: tuple[float, ...] = ()
     versions: tuple[int, ...] = ()
     finish_reason: FinishReason = "stop"
+    allowed: tuple[bytes | None, ...] = ()  # for each token, if any draw was restricted
+    stop_sequence: str | None = None  # which ended it, in place of a stop token
 
 
 @dataclass(frozen=True)
@@ -110,10 +128,16 @@ class Turn:
     sample: Sample
     text: str = ""
     sampling: Sampling = field(default_factory=Sampling)
+    question: "Question | None" = field(default=None, compare=False, repr=False)
+    thinking_tokens: int = 0
 
     @property
     def ids(self) -> Ids:
         return self.prompt + self.sample.tokens
+
+    def mask(self, index: int) -> Mask:
+        allowed = self.sample.allowed[index] if self.sample.allowed else None
+        return Mask(self.sampling.barred(index), allowed)
 
 
 @dataclass(frozen=True)

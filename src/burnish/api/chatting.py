@@ -96,20 +96,20 @@ async def _load(
     trained: TrainedAdapter, temperature: float, max_tokens: int, thinking: bool | None
 ) -> "Player":
     with interruptible():
-        from burnish.model.architecture import Architecture
+        from burnish.model.blueprint import Blueprint
         from burnish.model.lora import Adapter
         from burnish.model.memory import plan_compute
         from burnish.model.source import ModelSource
-        from burnish.model.tuned import TunedModel
         from burnish.sampler.engine import LocalSampler
         from burnish.templates.chat import ChatTemplate
         from burnish.training.rollouts import Player
 
         source = ModelSource.find(trained.model, trained.revision)
-        shape = Architecture.read(source)
+        blueprint = Blueprint.read(source, ComputeConfig())
+        shape = blueprint.shape
         template = ChatTemplate.load(source.folder, source.stop_ids(), thinking=thinking)
-        compute = plan_compute(shape, ComputeConfig(), min(max_tokens, shape.max_context), None)
-        model = TunedModel(source, shape, compute.placement)
+        compute = plan_compute(blueprint, ComputeConfig(), min(max_tokens, shape.max_context), None)
+        model = blueprint.load(compute.placement)
         adapter = Adapter.load(trained.folder, shape.linear_shapes, model.device)
     sampling = Sampling(temperature, max_tokens, stop_ids=template.stop_ids)
     return Player(LocalSampler(model, compute), template, shape.max_context, sampling, adapter)

@@ -66,7 +66,6 @@ async def create(
         launcher.warm_up()
         plan, warnings = await _plan(job, turns, Position(), say)
     with interruptible():
-        from burnish.model.tuned import check_weights
         from burnish.training.freezing import freeze_plan
 
         for warning in warnings:
@@ -75,7 +74,7 @@ async def create(
             unfrozen = job.to_freeze.warnings
             cautions = (f"warning: {warning}" for warning in (*plan.warnings(), *unfrozen))
             say("\n".join([*plan.summary(), *cautions]))
-        check_weights(plan.source, plan.shape)
+        plan.check_weights(download=True)
         if run.exists() and not _make_way(run, say):
             return None
         claim = run.create(partial(freeze_plan, plan))
@@ -95,14 +94,12 @@ async def _plan(job: Job, turns: int, start: Position, say: Say) -> tuple["Plan"
 
 
 def _preview(plan: "Plan", warnings: list[str]) -> Preview:
-    from burnish.model.tuned import check_weights
     from burnish.training.estimates import Estimator
     from burnish.training.freezing import check_model
 
     if plan.job.manifest:
         check_model(plan, plan.job.manifest)
-    if plan.source.commit is None:  # a dry run downloads no weights
-        check_weights(plan.source, plan.shape)
+    plan.check_weights(download=False)
     return Preview.of(plan, Estimator(plan).all(), warnings)
 
 

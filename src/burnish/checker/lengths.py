@@ -17,15 +17,19 @@ _MEASURED = 200  # from across the file, and as many of the longest
 async def find_too_long(
     host: Host, tasks: Sequence[Task], config: Config, root: Path
 ) -> AsyncIterator[Finding]:
-    from burnish.model.architecture import Architecture
+    from burnish.model.blueprint import Blueprint
     from burnish.model.source import ModelSource
     from burnish.templates.chat import ChatTemplate
+    from burnish.templates.choosing import read_template
     from burnish.training.problems import Preparer
 
     try:
-        source = ModelSource.find(config.model, config.revision, root)
-        model_limit = Architecture.read(source).max_context
-        template = ChatTemplate.load(source.folder, source.stop_ids(), thinking=config.thinking)
+        source = ModelSource.find(config.model, config.revision, root, config.trust_remote_code)
+        model_limit = Blueprint.read(source, config.compute).shape.max_context
+        written = read_template(config.chat_template, root)
+        template = ChatTemplate.load(
+            source.folder, source.stop_ids(), None, config.thinking, written, source.trusted
+        )
     except InputError as error:
         yield not_judged(f"Token limits were not checked. {error.cause}", error.mend)
         return

@@ -14,8 +14,8 @@ _SERVICE_KEYS = {
     "project": "project names a project on Flash's service, and is not used.",
     "gpu": "[gpu] rents hardware on Flash's service, and is not used. [compute] picks a device.",
 }
-# [train] keys that this version lacks, with the values at which they do nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
+# [train] keys, with the values by which Flash's configs leave them out.
+_IDLE: dict[str, tuple[Any, ...]] = {
     "kl_penalty_coef": (0,),
     "thinking_length_penalty_coef": (0,),
     "entropy_quantile": (1,),
@@ -23,10 +23,6 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "structured_outputs": ({}, "", False),
     "teacher_model": ("",),
     "init_from_adapter": ("",),
-}
-_INSTEAD = {
-    "thinking_length_penalty_coef": "Remove it, and put the penalty in the reward.",
-    "structured_outputs": "Remove it, and reward the format instead.",
 }
 _UNFILLED_IDS = ("", "github:OWNER/REPO@REF:environment.py")  # as `flash env setup` leaves it
 _PUBLISHED_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -43,8 +39,7 @@ def adopt_flash(settings: dict[str, Any], folder: Path, nearby: Sequence[str]) -
     train = train if isinstance(train, dict) else {}
     if notes:
         _apply_flash_conventions(settings, train)
-    if settings.get("algorithm") != "opd":  # which is refused as a whole
-        _drop_lacking(train)
+    _drop_idle(train)
     return notes
 
 
@@ -87,11 +82,7 @@ def _apply_flash_conventions(settings: dict[str, Any], train: dict[str, Any]) ->
             del train[limit]
 
 
-def _drop_lacking(train: dict[str, Any]) -> None:
-    for name, idle in _LACKING.items():
-        if name in train and train.pop(name) not in idle:
-            raise InputError(
-                f"This version does not support train.{name}.",
-                key=f"train.{name}",
-                mend=_INSTEAD.get(name, "Remove it, to train without it."),
-            )
+def _drop_idle(train: dict[str, Any]) -> None:
+    for name, idle in _IDLE.items():
+        if name in train and train[name] in idle:
+            del train[name]

@@ -8,22 +8,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from burnish.config.acting import refuse_ignored
 from burnish.config.schema import SECTIONS, Config
 from burnish.errors import InputError, shorten, suggest
 from burnish.redaction import protect, secret_in
 
-# For each algorithm, the [train] keys that it would ignore and the nearest one that it reads.
-_IGNORED: dict[str, dict[str, str | None]] = {
-    "sft": {
-        "prompts_per_step": "train.batch_size",
-        "group_size": None,
-        "temperature": "eval.temperature",
-        "min_completion_tokens": None,
-        "mask_truncated": None,
-        "credit_assignment": None,
-    },
-    "grpo": {"batch_size": "train.prompts_per_step"},
-}
 _OTHER_NAMES = {
     "lr": "learning_rate",
     "steps": "max_steps",
@@ -52,7 +41,7 @@ def validate(settings: Mapping[str, Any]) -> Config:
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise _explain(first) from None
     _refuse_unsupported(config)
-    _refuse_ignored(config)
+    refuse_ignored(config)
     _refuse_idle_controls(config)
     _refuse_unstorable(config)
     return config
@@ -90,18 +79,6 @@ def _nearest_key(section: str, name: str) -> str:
 
 
 def _refuse_unsupported(config: Config) -> None:
-    if config.algorithm == "opd":
-        raise InputError(
-            "This version does not support on-policy distillation.",
-            key="algorithm",
-            mend="Use 'sft' or 'grpo'.",
-        )
-    if config.compute.backend == "general":
-        raise InputError(
-            "This version has only the tuned backend.",
-            key="compute.backend",
-            mend="Use 'auto' or 'tuned'.",
-        )
     if config.compute.processes != 1:
         raise InputError(
             "This version trains in one process.", key="compute.processes", mend="Set it to 1."
@@ -145,33 +122,3 @@ def _refuse_idle_controls(config: Config) -> None:
                 key=f"limits.{name}",
                 mend="Remove it, or remove launcher.kind.",
             )
-
-
-def _refuse_ignored(config: Config) -> None:
-    for name, instead in _IGNORED[config.algorithm].items():
-        if name in config.train.model_fields_set:
-            raise InputError(
-                f"{config.algorithm} would ignore train.{name}.",
-                key=f"train.{name}",
-                mend=f"Did you mean {instead}?" if instead else "Remove it.",
-            )
-    if config.eval.max_examples == 0:
-        for name in sorted(config.eval.model_fields_set - {"max_examples"}):
-            raise InputError(
-                f"eval.{name} would be ignored: eval.max_examples = 0 turns evaluation off.",
-                key=f"eval.{name}",
-                mend="Remove one of the two.",
-            )
-    train = config.train
-    if train.min_completion_tokens > train.max_completion_tokens:
-        raise InputError(
-            f"min_completion_tokens exceeds the longest reply, {train.max_completion_tokens}.",
-            key="train.min_completion_tokens",
-            mend="Lower it, or raise max_completion_tokens.",
-        )
-    if train.mask_truncated and train.min_completion_tokens == train.max_completion_tokens:
-        raise InputError(
-            "Every reply would be cut off, so mask_truncated would leave nothing to train on.",
-            key="train.mask_truncated",
-            mend="Remove it, or lower min_completion_tokens.",
-        )

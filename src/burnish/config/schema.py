@@ -1,20 +1,11 @@
 """Every setting, with its type, range and default."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field, model_validator
 
-Count = Annotated[int, Field(ge=1, le=10**9)]
-CountOrZero = Annotated[int, Field(ge=0, le=10**9)]
-Positive = Annotated[float, Field(gt=0)]
-Text = Annotated[str, Field(min_length=1, max_length=4096)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-    def updated(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+from burnish.config.section import Count, CountOrZero, NotNegative, Positive, Section, Text
+from burnish.config.structure import StructureConfig
 
 
 class EnvironmentConfig(Section):
@@ -32,12 +23,25 @@ class TrainConfig(Section):
     max_steps: Count | None = None
     max_examples: Count | None = None
     learning_rate: Positive | None = None
+    lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup_steps: CountOrZero | None = None
+    updates_per_step: int = Field(default=1, ge=1, le=1024)
     lora_rank: int = Field(default=16, ge=1, le=1024)
     lora_alpha: Positive | None = None
+    lora_targets: Annotated[list[Text], Field(min_length=1, max_length=10_000)] | None = None
+    lora_plus_ratio: float = Field(default=1.0, gt=0, le=1000)
+    init_from_adapter: Text | None = None
     batch_size: int = Field(default=8, ge=1, le=65536)
     prompts_per_step: int = Field(default=4, ge=1, le=4096)
-    group_size: int = Field(default=8, ge=2, le=1024)
+    group_size: int = Field(default=8, ge=1, le=1024)
     temperature: float = Field(default=1.0, ge=0.01, le=100)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: Count | None = None
+    min_p: float = Field(default=0.0, ge=0, lt=1)
+    stop_sequences: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
+        default=[], max_length=64
+    )
+    structured_outputs: StructureConfig | None = None
     max_context_tokens: Count | None = None
     max_completion_tokens: Count = 256
     min_completion_tokens: CountOrZero = 0
@@ -45,6 +49,22 @@ class TrainConfig(Section):
     max_episode_tokens: Count | None = None
     mask_truncated: bool = False
     credit_assignment: Literal["per_episode", "per_turn"] = "per_episode"
+    length_penalty_coef: NotNegative = 0.0
+    thinking_length_penalty_coef: NotNegative = 0.0
+    advantage: Text = "centered"
+    loss: Text | None = None
+    clip_low: float = Field(default=0.2, gt=0, lt=1)
+    clip_high: Positive | None = None
+    kl_penalty_coef: NotNegative = 0.0
+    entropy_quantile: float = Field(default=1.0, gt=0, le=1)
+    refill_rounds: int = Field(default=0, ge=0, le=100)
+    retire_solved_after: Count | None = None
+    solved_reward: float = 1.0
+    teacher_model: Text | None = None
+    teacher_url: Text | None = None
+    teacher_tokenizer: Text | None = None
+    teacher_system: Annotated[str, Field(min_length=1, max_length=10**6)] | None = None
+    reward_weight: NotNegative = 0.0
     save_every: Count = 50
     save_at_steps: list[Count] = []
     keep_checkpoints: Count | None = None
@@ -66,6 +86,7 @@ class ComputeConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     kernel: Literal["auto", "plain", "onednn"] = "auto"
     backend: Literal["auto", "tuned", "general"] = "auto"
+    quantization: Literal["8bit", "4bit"] | None = None
     processes: Count = 1
     token_budget: Count | None = None
     activation_checkpointing: bool | None = None
@@ -104,6 +125,9 @@ class Config(Section):
     algorithm: Literal["sft", "grpo", "opd"]
     seed: int = Field(default=42, ge=0, lt=2**63)
     thinking: bool | None = None
+    chat_template: Text | None = None
+    trust_remote_code: bool = False
+    image_processor: dict[str, Any] = {}
     environment: EnvironmentConfig
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
@@ -112,6 +136,20 @@ class Config(Section):
     limits: LimitsConfig = LimitsConfig()
     wandb: WandbConfig | None = None
     tensorboard: TensorboardConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_reply_to_distil(cls, settings: Any) -> Any:
+        """A teacher needs no group to compare with. A reward does."""
+        is_opd = isinstance(settings, dict) and settings.get("algorithm") == "opd"
+        train = settings.get("train", {}) if is_opd else None
+        if isinstance(train, dict) and not train.get("reward_weight"):
+            return settings | {"train": {"group_size": 1, **train}}
+        return settings
+
+    @property
+    def learns_from_reward(self) -> bool:
+        return self.algorithm == "grpo" or self.train.reward_weight > 0
 
     @property
     def tasks_per_step(self) -> int:
@@ -122,6 +160,7 @@ SECTIONS: dict[str, type[Section]] = {
     "": Config,
     "environment": EnvironmentConfig,
     "train": TrainConfig,
+    "train.structured_outputs": StructureConfig,
     "eval": EvalConfig,
     "compute": ComputeConfig,
     "launcher": LauncherConfig,

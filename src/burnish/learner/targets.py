@@ -45,17 +45,17 @@ def compute_targets(
         tokens, sampling = turn.sample.tokens, turn.sampling
         nodes = path[len(turn.prompt) - 1 :]
         predictions += [
-            Prediction(node, token, sampling.temperature, sampling.barred(index))
+            Prediction(node, token, sampling.temperature, turn.mask(index))
             for index, (node, token) in enumerate(zip(nodes, tokens, strict=True))
         ]
         recorded += turn.sample.logprobs or [math.nan] * len(tokens)
         advantages += [advantage] * len(tokens)
 
-    distinct = sorted(set(predictions))
+    distinct = sorted(dict.fromkeys(predictions), key=lambda prediction: prediction[:2])
     nodes = sorted({prediction.node for prediction in distinct})
     hidden = model.hidden(forest, nodes, adapter, checkpointing)
     hidden = hidden.index_select(0, _places([p.node for p in distinct], nodes, model.device))
-    logprobs = token_logprobs(hidden, model.head, model.vocabulary, distinct)
+    logprobs = token_logprobs(hidden, model, distinct)
     return Targets(
         logprobs=logprobs.index_select(0, _places(predictions, distinct, model.device)),
         recorded=torch.tensor(recorded, device=model.device),

@@ -1,13 +1,12 @@
 """What sampler and learner may ask of a model. Attention and cached state stay behind it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from burnish.forest import Forest
-from burnish.model.kernels import Kernel
 from burnish.model.lora import Adapter
 
 
@@ -34,11 +33,13 @@ class Backend(Protocol):
     dtype: torch.dtype
     vocabulary: int
     max_context: int
-    head: Kernel  # hidden states to logits
 
     def hidden(
         self, forest: Forest, at: Sequence[int], adapter: Adapter | None, checkpointing: bool
     ) -> Tensor:
         """The final hidden states of the nodes `at` (ascending), differentiable in the adapter."""
+
+    def logits(self, hidden: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Logits, which may be overwritten, and what takes their gradient back to `hidden`."""
 
     def decoding(self) -> Decoding: ...

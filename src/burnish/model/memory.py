@@ -7,6 +7,7 @@ from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError
 from burnish.model.architecture import Architecture
 from burnish.model.attention import MAX_KEPT_KEYS
+from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Placement, free_memory, rank_placements
 from burnish.model.kernels import KERNELS
 
@@ -30,26 +31,36 @@ class Compute:
 
 
 def plan_compute(
-    shape: Architecture, wanted: ComputeConfig, longest: int, rank: int | None
+    model: Blueprint,
+    wanted: ComputeConfig,
+    longest: int,
+    trained: int | None,
+    beside: Blueprint | None = None,
 ) -> Compute:
-    """The fastest settings that fit. `longest` is in tokens; `rank` is None if nothing trains."""
+    """The fastest settings that fit.
+
+    `longest` is in tokens. `trained` counts the adapter's numbers, and is None if nothing trains.
+    A model `beside` it is loaded in the same way, and only runs forward.
+    """
+    shape = model.shape
     placements = rank_placements(shape, wanted.device, wanted.dtype, wanted.kernel)
     device = placements[0].device
     kind = "cpu" if device == "cpu" else "accelerator"
     free = free_memory(device)
     needs = []
     for placement in placements:
-        held = _held_bytes(shape, placement, rank)
+        held = _held_bytes(shape, placement, trained)
+        held += _held_bytes(beside.shape, placement, None) if beside else 0
         per_cached_token = _cache_bytes_per_token(shape)
         for budget, checkpointing in _learner_settings(wanted, _TOKEN_BUDGET[kind]):
-            tokens = max(budget, longest) if rank else budget
-            activations = tokens * _activation_bytes(shape, placement, checkpointing or not rank)
+            tokens = max(budget, longest) if trained else budget
+            activations = tokens * _activation_bytes(shape, placement, checkpointing or not trained)
             needs.append(held + max(activations, longest * per_cached_token))
             if needs[-1] <= free:
                 cache = min(_MAX_CACHE_TOKENS[kind], (free - held) // 2 // per_cached_token)
                 sequences = 64 if kind == "cpu" else 256
                 return Compute(placement, budget, checkpointing, cache, sequences, needs[-1])
-    if min(_held_bytes(shape, placement, rank) for placement in placements) < free:
+    if min(_held_bytes(shape, placement, trained) for placement in placements) < free:
         mend = "Lower max_context_tokens or max_completion_tokens, or use a smaller model."
     else:
         mend = "Use a smaller model, or a machine with more memory."
@@ -73,13 +84,12 @@ def _learner_settings(wanted: ComputeConfig, budget: int) -> Iterator[tuple[int,
             yield size, checkpointing
 
 
-def _held_bytes(shape: Architecture, placement: Placement, rank: int | None) -> int:
+def _held_bytes(shape: Architecture, placement: Placement, trained: int | None) -> int:
     copies = KERNELS[placement.kernel].weight_copies
     embedding = shape.vocabulary * shape.width if shape.tied_head and copies > 1 else 0
-    weights = shape.parameters * (copies if rank else 1) + embedding
-    lora = (rank or 0) * shape.layers * sum(map(sum, shape.block_shapes.values()))
+    weights = shape.parameters * (copies if trained else 1) + embedding
     # Weights, gradients, two moments, two snapshots, and the fused copies with their gradients.
-    return weights * placement.torch_dtype.itemsize + lora * 4 * 8 + _WORKSPACE_BYTES
+    return weights * placement.torch_dtype.itemsize + (trained or 0) * 4 * 8 + _WORKSPACE_BYTES
 
 
 def _activation_bytes(shape: Architecture, placement: Placement, checkpointing: bool) -> int:

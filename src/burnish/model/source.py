@@ -23,6 +23,9 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "vocab.json",
     "merges.txt",
 ]
@@ -33,9 +36,12 @@ class ModelSource:
     id: str  # a hub id, or a folder's absolute path
     folder: Path
     commit: str | None = None
+    trusted: bool = False  # whether the model's own code may be run
 
     @classmethod
-    def find(cls, model: str, revision: str | None = None, root: Path = Path()) -> "ModelSource":
+    def find(
+        cls, model: str, revision: str | None = None, root: Path = Path(), trusted: bool = False
+    ) -> "ModelSource":
         """Fetches the config and the tokenizer only: weights wait until the checks have passed."""
         path = root / os.path.expanduser(model)  # noqa: PTH111 (it leaves an unknown ~user alone)
         if os.path.isdir(path):  # noqa: PTH112 (false, not an error, for a name that is too long)
@@ -43,11 +49,11 @@ class ModelSource:
                 raise InputError(
                     "A model in a folder has no revisions.", key="revision", mend="Remove the key."
                 )
-            return cls(str(path.resolve()), path.resolve())
+            return cls(str(path.resolve()), path.resolve(), None, trusted)
         if model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise missing_file(path, "model folder", key="model")
         folder = _download(model, revision, _SMALL_FILES, _Silent)
-        return cls(model, folder, commit=folder.name)
+        return cls(model, folder, folder.name, trusted)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A file of the model, or nothing if it has no such file."""

@@ -31,6 +31,7 @@ class TunedModel:
         shape: Architecture,
         placement: Placement,
         on_progress: Callable[[], None] = lambda: None,
+        quantization: str | None = None,
     ) -> None:
         self.device, self.dtype = torch.device(placement.device), placement.torch_dtype
         self.vocabulary, self.max_context = shape.vocabulary, shape.max_context
@@ -54,6 +55,9 @@ class TunedModel:
         wanted = torch.tensor(at, device=self.device)
         lora = self._decoder.fuse(adapter)
         return self._decoder.forward(tokens, positions, lora, attend, wanted, checkpointing)
+
+    def logits(self, hidden: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        return self.head.forward(hidden), lambda grad: self.head.backward(grad.to(hidden.dtype))
 
     def decoding(self) -> TunedDecoding:
         return TunedDecoding(self._decoder)

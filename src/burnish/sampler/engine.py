@@ -2,27 +2,34 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from burnish.errors import RunError
 from burnish.forest import Forest
+from burnish.images import with_placeholders
 from burnish.model.backend import Backend
 from burnish.model.distribution import log_distribution
 from burnish.model.memory import Compute
 from burnish.sampler.prefix_cache import PrefixCache
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
-from burnish.types import Ids, Sample
+from burnish.types import Ids, Mask, Sample
 
 
 class LocalSampler:
     """Computes on the event loop's thread, and yields to other tasks after every token."""
 
     def __init__(
-        self, model: Backend, compute: Compute, on_progress: Callable[[], None] = lambda: None
+        self,
+        model: Backend,
+        compute: Compute,
+        on_progress: Callable[[], None] = lambda: None,
+        tokenizer: Any = None,
     ) -> None:
+        """Stop sequences and grammars need the `tokenizer`."""
         self._model, self._compute, self._on_progress = model, compute, on_progress
         self._waiters: dict[Generation, asyncio.Future[Sample]] = {}
         self._engine: asyncio.Task[None] | None = None
@@ -56,7 +63,7 @@ class LocalSampler:
         self._decoding = self._model.decoding()
 
     def _check(self, request: Request) -> None:
-        prompt, model = request.prompt, self._model
+        prompt, model = with_placeholders(request.prompt), self._model
         if not prompt or min(prompt) < 0 or max(prompt) >= model.vocabulary:
             raise ValueError(
                 "A prompt needs at least one token, and all in the model's vocabulary."
@@ -122,8 +129,8 @@ def draw(logits: Tensor, batch: Sequence[Generation]) -> tuple[list[int], list[f
     """Each row's next token and its log-probability, from that row's own random numbers."""
     samplings = [one.request.sampling for one in batch]
     temperatures = [sampling.temperature for sampling in samplings]
-    barred = [one.request.sampling.barred(len(one.tokens)) for one in batch]
-    logprobs = log_distribution(logits, temperatures, barred)
+    masks = [Mask(one.request.sampling.barred(len(one.tokens))) for one in batch]
+    logprobs = log_distribution(logits, temperatures, masks)
     if any(temperatures):
         cumulative = logprobs.exp().cumsum_(-1)
         # In (0, 1], so the first token that reaches the point has a probability above zero.

@@ -1,7 +1,7 @@
 """A model's chat template and tokenizer: the one place where messages become ids."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -59,7 +59,8 @@ class ChatTemplate:
         """Some templates write the date. `now` fixes it, so that it cannot change within a run."""
         self._tokens, self._thinking = Tokens(tokenizer), thinking
         self._renderer = Renderer(tokenizer, self._tokens, now, thinking)
-        self.decode = self._tokens.decode
+        self.tokenizer, self.decode = tokenizer, self._tokens.decode
+        self.encode_rest = self._tokens.encode_rest
         own_end = self._tokens.encode(self._renderer.end_token)[-1:]
         self.stop_ids: Ids = tuple(sorted({*stop_ids, tokenizer.eos_token_id, *own_end} - {None}))
 
@@ -70,15 +71,20 @@ class ChatTemplate:
         stop_ids: Collection[int],
         now: datetime | None = None,
         thinking: bool | None = None,
+        written: str | None = None,
+        trusted: bool = False,
+        image_options: Mapping[str, Any] | None = None,
     ) -> "ChatTemplate":
+        """A template that is `written` takes the place of the model's own."""
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         except Exception as error:  # each tokenizer format fails in its own way
             raise InputError(
                 f"Cannot load the model's tokenizer: {shorten(error, 200)}",
                 where=str(folder),
                 mend="Use a model that has a tokenizer.json.",
             ) from None
+        tokenizer.chat_template = written or tokenizer.chat_template
         if not getattr(tokenizer, "chat_template", None):
             raise InputError(
                 "The model has no chat template.",
@@ -116,11 +122,14 @@ class ChatTemplate:
 
     def read(self, prompt: Prompt, sample: Sample, turn: int = 0) -> Exchange:
         """Reads a sample as the reply that an environment sees."""
-        tokens = sample.tokens[:-1] if sample.finish_reason == "stop" else sample.tokens
+        ended = sample.finish_reason == "stop" and not sample.stop_sequence
+        tokens = sample.tokens[:-1] if ended else sample.tokens
         written = self.decode(tokens)
         if prompt.begun:  # decoded alone, SentencePiece drops a leading space
             last = prompt.ids[-1:]
             written = self.decode(last + tokens).removeprefix(self.decode(last))
+        if sample.stop_sequence:
+            written = written.partition(sample.stop_sequence)[0]
         whole = opened_thinking(prompt.before_reply) + prompt.begun.replace(BREAK, "") + written
         content, calls = self._renderer.call_format.parse(whole, prompt.tools, turn)
         reply = make_reply(content, calls, sample.finish_reason, prompt.prefill, sample.tokens)

@@ -26,14 +26,14 @@ UNSAVED_SECONDS = 300  # the most work that a kill can cost, beyond one step
 
 
 def load_adapter(plan: Plan, model: Backend, checkpoint: Checkpoint) -> Adapter:
-    adapter = Adapter.load(checkpoint.path, plan.shape.linear_shapes, model.device)
+    adapter = Adapter.load(checkpoint.path, plan.model.adapted(None), model.device)
     return replace(adapter, version=checkpoint.state()["adapter_version"])
 
 
 def first_adapter(plan: Plan, model: Backend) -> Adapter:
     train, seed = plan.config.train, derive_seed(plan.config.seed, "adapter")
     return Adapter.create(
-        plan.shape.linear_shapes, train.lora_rank, train.alpha, seed, model.device
+        plan.model.adapted(train.lora_targets), train.lora_rank, train.alpha, seed, model.device
     )
 
 
@@ -73,7 +73,7 @@ class Saver:
             "temporary": temporary,
         }
         with staged(checkpoint.path) as folder:
-            learner.adapter.save(folder, plan.source)
+            learner.adapter.save(folder, plan.model.source)
             learner.save_optimiser(folder)
             (folder / METRICS_FILE).write_bytes(b"".join(map(dump, redact(self.history[:step]))))
             (folder / STATE_FILE).write_bytes(dump(state, indent=2))

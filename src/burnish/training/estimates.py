@@ -58,10 +58,10 @@ class Estimator:
         if paces := [metrics["seconds"] for metrics in history[-20:]]:
             basis = f"the pace of its last {len(paces)} step(s), without evaluations"
             return Estimate(value=fmean(paces) * len(self._steps), basis=basis)
-        speed = operations_per_second(plan.shape, plan.compute.placement)
+        speed = operations_per_second(plan.model.shape, plan.compute.placement)
         passes = (2 if self._sft else 3) + plan.compute.activation_checkpointing
         tokens = passes * self.tokens().value + self._evaluations() * self._evaluation_tokens()
-        seconds = 2 * plan.shape.parameters * tokens / speed / _SHARE_IN_PRODUCTS
+        seconds = 2 * plan.model.shape.parameters * tokens / speed / _SHARE_IN_PRODUCTS
         basis = (
             f"{passes} passes over those tokens, and the evaluations, at half the "
             f"{speed / 1e9:,.0f} GFLOP/s measured here; rough, without the environment's time"
@@ -86,9 +86,12 @@ class Estimator:
     def check_disk(self) -> Iterator[str]:
         """Refuses a run that could never finish, and warns of one that might not."""
         plan = self._plan
-        if plan.source.commit and not plan.source.has_weights():
+        if plan.model.source.commit and not plan.model.source.has_weights():
             _require(
-                Path(HF_HUB_CACHE), 2 * plan.shape.parameters, "The model's weights need", "HF_HOME"
+                Path(HF_HUB_CACHE),
+                2 * plan.model.shape.parameters,
+                "The model's weights need",
+                "HF_HOME",
             )
         free = _require(
             plan.job.run.path, self._least_disk(1), "The run needs at least", "BURNISH_RUNS"
@@ -106,7 +109,7 @@ class Estimator:
             )
 
     def _least_disk(self, checkpoints: int) -> int:
-        job, shape = self._plan.job, self._plan.shape
+        job, shape = self._plan.job, self._plan.model.shape
         adapter = (
             4 * self._plan.config.train.lora_rank * sum(map(sum, shape.linear_shapes.values()))
         )

@@ -28,6 +28,7 @@ async def evaluate(
     return [
         Outcome(
             task=str(problem.task.id),
+            environment=problem.task._environment or None,
             prompt=_last_asked(problem),
             gold=problem.answer,
             reply=rollout.text,

@@ -17,7 +17,7 @@ _LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "safetensors")
 
 
 def freeze_plan(plan: Plan, into: RunFolder) -> Record:
-    job, source = plan.job, plan.source
+    job, source = plan.job, plan.model.source
     config = with_paths(plan.config, job.root).model_dump(mode="json")
     environment = freeze(job.spec, job.environment, into.path)
     into.write(DROPPED_FILE, {"train": plan.train.dropped, "dev": plan.dev.dropped})
@@ -38,6 +38,7 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
         },
         "directory": str(Path.cwd()),
         "system": plan.system,
+        "chat_template": plan.own_template,
         "notes": job.notes,
         "steps": plan.schedule.steps,
         "first_steps": plan.schedule.steps,
@@ -49,7 +50,7 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
 
 
 def check_model(plan: Plan, manifest: Record) -> None:
-    source = plan.source
+    source = plan.model.source
     touched = source.stamp() != manifest["model"]["stamp"]
     if touched and source.digest() != manifest["digests"]["model"]:
         raise InputError(

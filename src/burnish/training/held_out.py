@@ -27,6 +27,7 @@ class HeldOut:
     learner: Learner
     heartbeat: Heartbeat
     say: Say
+    start: Adapter | None = None  # that the run went on from, and is compared with
 
     @property
     def reward_is_a_default(self) -> bool:
@@ -43,10 +44,13 @@ class HeldOut:
             return []
         return self.stored(step) or await self._measure(step, adapter, needed)
 
+    async def of_start(self) -> list[Outcome]:
+        return await self.of(BASE, self.start)
+
     async def reward_has_changed(self) -> bool:
         """Frozen code can still read what has changed since, such as a judge or a file."""
         stored = self.stored(BASE) or []
-        again = await self._play(None, _SPOT_CHECKS) if stored else []
+        again = await self._play(self.start, _SPOT_CHECKS) if stored else []
         return any(
             old.reply == new.reply and old.score != new.score
             for old, new in zip(stored, again, strict=False)
@@ -54,7 +58,8 @@ class HeldOut:
         )
 
     async def _measure(self, step: int, adapter: Adapter | None, needed: bool) -> list[Outcome]:
-        run, label = self.plan.job.run, f"step {step}" if step else "the base model"
+        start = "the starting adapter" if self.start else "the base model"
+        run, label = self.plan.job.run, f"step {step}" if step else start
         self.say(f"Scoring {label} on {len(self.plan.dev.problems):,} held-out task(s)…")
         self.heartbeat.enter("evaluation")
         outcomes = await self._play(adapter)

@@ -33,6 +33,15 @@ class Job:
     created: datetime
     manifest: Record | None = None
 
+    @property
+    def runs_user_code(self) -> bool:
+        return self.spec.kind == "code"
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each environment's share of the draws, by the name that its tasks carry."""
+        return {"": 1.0}
+
     @cached_property
     def to_freeze(self) -> Footprint:
         """Cached, since it reads every file of the environment."""

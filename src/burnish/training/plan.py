@@ -7,13 +7,15 @@ from burnish.config.schema import Config
 from burnish.envs.data.dataset import choose, input_hash
 from burnish.errors import InputError, shorten
 from burnish.forest import Forest
-from burnish.model.architecture import Architecture
+from burnish.model.blueprint import Blueprint
 from burnish.model.memory import Compute, plan_compute
 from burnish.model.source import ModelSource
 from burnish.templates.chat import ChatTemplate
+from burnish.templates.choosing import read_template
 from burnish.training.amending import check_pinned_steps
 from burnish.training.job import Job
 from burnish.training.problems import Preparer, Problem, Split, unplayable
+from burnish.training.sampling import for_evaluation, for_training
 from burnish.training.schedule import Position, Schedule, default_learning_rate
 from burnish.types import Sampling, Task, as_text
 
@@ -26,8 +28,7 @@ _TOKENS_BETWEEN_TURNS = 64  # a guess at what an environment says, for planning 
 class Plan:
     job: Job
     config: Config  # with what was "auto" or left out filled in
-    source: ModelSource
-    shape: Architecture
+    model: Blueprint
     template: ChatTemplate
     context: int
     train: Split
@@ -35,17 +36,15 @@ class Plan:
     schedule: Schedule
     compute: Compute
     turns: int  # that an episode is expected to take
+    own_template: str | None  # in place of the model's
 
     @property
     def train_sampling(self) -> Sampling:
-        train, stop_ids = self.config.train, self.template.stop_ids
-        limits = (train.max_completion_tokens, train.min_completion_tokens)
-        return Sampling(train.temperature, *limits, stop_ids)
+        return for_training(self.config, self.template)
 
     @property
     def eval_sampling(self) -> Sampling:
-        limit = self.config.train.max_completion_tokens
-        return Sampling(self.config.eval.temperature, limit, 0, self.template.stop_ids)
+        return for_evaluation(self.config, self.template)
 
     @property
     def system(self) -> str | None:
@@ -55,6 +54,10 @@ class Plan:
         role, content = firsts.pop()
         return str(content) if role == "system" and not firsts else self.job.environment.system
 
+    def check_weights(self, download: bool) -> None:
+        if download or self.model.source.commit is None:
+            self.model.check_weights()
+
     def summary(self) -> list[str]:
         config, train, compute = self.config, self.config.train, self.config.compute
         commit = f" at {config.revision[:8]}" if config.revision else ""
@@ -63,9 +66,10 @@ class Plan:
         else:
             batch = f"{train.prompts_per_step} prompts x {train.group_size} replies"
         checkpointing = ", activation checkpointing" if compute.activation_checkpointing else ""
+        millions = self.model.shape.parameters / 1e6
         return [
-            f"model    {config.model}{commit}, {self.shape.parameters / 1e6:,.0f}M parameters",
-            f"compute  tuned backend (it implements {self.shape.family}), {compute.device}, "
+            f"model    {config.model}{commit}, {millions:,.0f}M parameters",
+            f"compute  {self.model.backend} backend ({self.model.reason}), {compute.device}, "
             f"{compute.dtype}, {compute.kernel} kernel{checkpointing}, "
             f"about {self.compute.estimated_bytes / 1e9:.1f} GB",
             f"data     {self.job.environment.description}: "
@@ -118,9 +122,16 @@ async def make_plan(
 ) -> Plan:
     """`turns` is how many an episode is known to take."""
     config, loaded = job.config, job.environment
-    source = ModelSource.find(config.model, config.revision, job.root)
-    shape = Architecture.read(source)
-    template = ChatTemplate.load(source.folder, source.stop_ids(), job.created, config.thinking)
+    source = ModelSource.find(config.model, config.revision, job.root, config.trust_remote_code)
+    model = Blueprint.read(source, config.compute)
+    shape = model.shape
+    if job.manifest:
+        written = job.manifest.get("chat_template")
+    else:
+        written = read_template(config.chat_template, job.root)
+    choices = (config.thinking, written, source.trusted, config.image_processor)
+    template = ChatTemplate.load(source.folder, source.stop_ids(), job.created, *choices)
+    for_training(config, template)  # refuses what it cannot honour
     if template.largest_id() >= shape.vocabulary:
         raise InputError(
             f"The tokenizer or the end tokens use ids beyond the model's {shape.vocabulary:,}.",
@@ -145,7 +156,10 @@ async def make_plan(
     problems = train.problems + dev.problems
     turns = min(max(turns, *(len(p.answers) for p in problems)), config.train.max_turns)
     longest = _longest(config, train, dev, context, turns)
-    compute = plan_compute(shape, config.compute, longest, config.train.lora_rank)
+    trained = config.train.lora_rank * sum(
+        map(sum, model.adapted(config.train.lora_targets).values())
+    )
+    compute = plan_compute(model, config.compute, longest, trained)
     if job.manifest:  # it shapes the batches, and so their rounding
         compute = replace(compute, cache_tokens=job.manifest["cache_tokens"])
     if source.commit is None:
@@ -161,12 +175,12 @@ async def make_plan(
         ),
         compute=config.compute.updated(
             **vars(compute.placement),
-            backend="tuned",
+            backend=model.backend,
             token_budget=compute.token_budget,
             activation_checkpointing=compute.activation_checkpointing,
         ),
     )
-    parts = (source, shape, template, context, train, dev, schedule, compute, turns)
+    parts = (model, template, context, train, dev, schedule, compute, turns, written)
     return Plan(job, resolved, *parts)
 
 

@@ -61,7 +61,7 @@ class Preview(BaseModel):
             name=plan.job.run.path.name,
             config=plan.config.model_dump(mode="json"),
             summary=plan.summary(),
-            parameters=plan.shape.parameters,
+            parameters=plan.model.shape.parameters,
             steps=plan.schedule.steps,
             steps_done=plan.schedule.start.step,
             estimates=estimates,

@@ -110,7 +110,8 @@ class RecordingPolicy(Respondent):
         spent[turn] = len(sample.tokens)
         exchange = player.template.read(prompt, sample, turn)
         self._history.append(exchange)
-        self.turns[turn] = Turn(prompt.ids, sample, spell_out(exchange.reply.message), sampling)
+        text = spell_out(exchange.reply.message)
+        self.turns[turn] = Turn(prompt.ids, sample, text, sampling, question)
         asked = question.messages if question.prefill is None else question.messages[:-1]
         self.conversation = [*asked, exchange.reply.message]
         return exchange.reply

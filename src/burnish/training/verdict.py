@@ -30,6 +30,7 @@ class Outcome(BaseModel):
     score: float | None
     loss: float | None
     error: str | None
+    environment: str | None = None  # its name, among several
 
 
 def mean_of(outcomes: Sequence[Outcome], measure: Measure) -> float | None:
@@ -74,6 +75,7 @@ class Verdict(BaseModel):
     adapter_step: int
     examples: list[BeforeAndAfter]
     warnings: list[str]
+    started_from: str | None = None  # the adapter that `base` includes
 
 
 class Comparison:

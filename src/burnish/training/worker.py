@@ -14,7 +14,6 @@ from burnish.algorithms.sft import Sft
 from burnish.blocking import interruptible
 from burnish.learner.learner import Learner
 from burnish.model.backend import Backend
-from burnish.model.tuned import TunedModel
 from burnish.runs.checkpoints import Checkpoint, best_step, is_out_of_patience, newest_whole
 from burnish.runs.files import staged
 from burnish.runs.folder import VERDICT_FILE, RunFolder
@@ -72,7 +71,7 @@ async def work(run: RunFolder, attempt: int, say: Say) -> None:
             warnings = (f"warning: {warning}" for warning in (*plan.warnings(), *drift(manifest)))
             say("\n".join([*plan.summary(), *warnings]))
             stack.enter_context(recording_usage(run, device))
-            model = TunedModel(plan.source, plan.shape, plan.compute.placement, heartbeat.beat)
+            model = plan.model.load(plan.compute.placement, heartbeat.beat)
             if plan.schedule.steps != manifest["steps"]:  # it fell back to before an extension
                 run.write_manifest(manifest | {"steps": plan.schedule.steps})
             rewind(run, checkpoint, attempt, say)  # only now, when the run is sure to go on
@@ -89,7 +88,7 @@ class _Worker:
         self._plan, self._run, self._model = plan, plan.job.run, model
         self._heartbeat, self._say = heartbeat, say
         self._player = Player(
-            LocalSampler(model, plan.compute, heartbeat.beat),
+            LocalSampler(model, plan.compute, heartbeat.beat, plan.template.tokenizer),
             plan.template,
             plan.context,
             plan.train_sampling,
@@ -109,7 +108,7 @@ class _Worker:
 
     async def drop_stale_scores(self, attempt: int) -> None:
         """Or else a reward that has changed its scale would pass for learning."""
-        held_out, is_code = self._held_out, self._plan.job.spec.kind == "code"
+        held_out, is_code = self._held_out, self._plan.job.runs_user_code
         if (
             is_code
             and not held_out.stored(self._plan.schedule.steps)
@@ -118,14 +117,14 @@ class _Worker:
             self._say("warning: the reward now scores the same replies differently.")
             best = self._best()
             set_aside_scores(self._run, attempt)
-            await held_out.of(BASE, None)
+            await held_out.of_start()
             if best:
                 await held_out.of(best.step, load_adapter(self._plan, self._model, best))
 
     async def finish(self) -> None:
         """Each part is skipped if an earlier attempt completed it."""
         plan, held_out = self._plan, self._held_out
-        base = await held_out.of(BASE, None)
+        base = await held_out.of_start()
         await self._train()
         last, adapter = len(self._history), self._learner.adapter
         chosen, caveat = last, None
@@ -137,7 +136,7 @@ class _Worker:
         self._heartbeat.enter("saving")
         if not self._run.adapter.exists():
             with staged(self._run.adapter) as folder:
-                adapter.save(folder, plan.source)
+                adapter.save(folder, plan.model.source)
         tuned = await held_out.of(chosen, adapter)
         self._heartbeat.enter("saving")
         self._saver.prune()
