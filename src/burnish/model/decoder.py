@@ -17,7 +17,7 @@ from burnish.model.weights import Weights
 
 # Given a layer's index and its queries, keys and values, each [tokens, heads, width], mixes them.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-BlockLora = dict[str, LowRank]
+BlockLora = dict[str, LowRank | None]
 
 
 @dataclass(frozen=True)
@@ -59,17 +59,22 @@ class Decoder:
 
     def fuse(self, adapter: Adapter | None) -> list[BlockLora]:
         """The adapter in the layout and dtype that `forward` reads."""
+        shapes = self.shape.block_shapes
 
-        def fused(index: int, layers: Sequence[str], adapter: Adapter) -> LowRank:
-            factors = [adapter.factors(f"model.layers.{index}.{layer}") for layer in layers]
-            a = torch.cat([a for a, _ in factors])
-            b = torch.block_diag(*(b.T for _, b in factors))
-            return LowRank(a.to(self.dtype), b.to(self.dtype))
+        def fused(index: int, layers: Sequence[str]) -> LowRank | None:
+            names = [f"model.layers.{index}.{layer}" for layer in layers]
+            factors = [adapter.factors(name) if adapter else None for name in names]
+            if not any(factors):
+                return None
+            a = torch.cat([pair[0] for pair in factors if pair])
+            diagonal = [  # a layer that is left alone has rank 0
+                pair[1].T if pair else a.new_empty(0, shapes[layer][0])
+                for layer, pair in zip(layers, factors, strict=True)
+            ]
+            return LowRank(a.to(self.dtype), torch.block_diag(*diagonal).to(self.dtype))
 
         return [
-            {name: fused(index, layers, adapter) for name, layers in PROJECTIONS.items()}
-            if adapter
-            else {}
+            {name: fused(index, layers) for name, layers in PROJECTIONS.items()}
             for index in range(self.shape.layers)
         ]
 
@@ -103,7 +108,7 @@ class Decoder:
         shape = self.shape
 
         def linear(name: str, inputs: Tensor) -> Tensor:
-            return project(inputs, block.projections[name], lora.get(name))
+            return project(inputs, block.projections[name], lora[name])
 
         qkv = linear("qkv", self._norm(x, block.attention_norm)).float()
         heads = qkv.view(len(x), -1, shape.head_width)

@@ -18,12 +18,23 @@ class LowRank(NamedTuple):
 
 def project(x: Tensor, kernel: Kernel, lora: LowRank | None) -> Tensor:
     """A frozen layer plus its adapter, which is never merged: bfloat16 would round it off."""
-    if lora is None:
-        return kernel.forward(x)
     if not torch.is_grad_enabled():
-        return kernel.forward(x, functional.linear(x, lora.a) @ lora.b)
-    result: Tensor = _Project.apply(x, kernel, *lora)
+        return kernel.forward(x, functional.linear(x, lora.a) @ lora.b if lora else None)
+    result: Tensor = _Project.apply(x, kernel, *lora) if lora else _Frozen.apply(x, kernel)
     return result
+
+
+class _Frozen(torch.autograd.Function):
+    """Keeps no tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Kernel) -> Tensor:
+        ctx.kernel = kernel
+        return kernel.forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.kernel.backward(grad), None
 
 
 class _Project(torch.autograd.Function):

@@ -25,6 +25,8 @@ def check_weights(source: ModelSource, shape: Architecture) -> None:
 
 
 class TunedModel:
+    shares_prefixes = True
+
     def __init__(
         self,
         source: ModelSource,
