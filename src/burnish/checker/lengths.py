@@ -30,6 +30,7 @@ async def find_too_long(
         template = ChatTemplate.load(
             source.folder, source.stop_ids(), None, config.thinking, written, source.trusted
         )
+        template.require_chat()
     except InputError as error:
         yield not_judged(f"Token limits were not checked. {error.cause}", error.mend)
         return
@@ -41,7 +42,7 @@ async def find_too_long(
     try:
         split = await preparer.prepare(measured, with_gold=True, gold_must_fit=sft)
     except InputError as error:
-        if error.key == "model":  # anything else has been reported from the episodes
+        if error.key in ("model", "chat_template"):  # the episodes have reported the rest
             yield Finding(
                 check="role-order",
                 severity="fail",

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from burnish.errors import InputError, shorten
 from burnish.messages import continuation, make_reply, prefill_of, spell_out, tool_calls_of
+from burnish.templates.choosing import check_fits, no_template
 from burnish.templates.rendering import GREETING, Renderer, opened_thinking, without_thinking
 from burnish.templates.tokens import BREAK, Tokens
 from burnish.types import (
@@ -55,13 +56,18 @@ class ChatTemplate:
         stop_ids: Collection[int] = (),
         now: datetime | None = None,
         thinking: bool | None = None,
+        written: str | None = None,
     ) -> None:
         """Some templates write the date. `now` fixes it, so that it cannot change within a run."""
         self._tokens, self._thinking = Tokens(tokenizer), thinking
-        self._renderer = Renderer(tokenizer, self._tokens, now, thinking)
+        self._chat: Renderer | None = None
+        if written:
+            check_fits(written, tokenizer)
+        if written or tokenizer.chat_template:
+            self._chat = Renderer(tokenizer, self._tokens, now, thinking, written)
         self.tokenizer, self.decode = tokenizer, self._tokens.decode
         self.encode_rest = self._tokens.encode_rest
-        own_end = self._tokens.encode(self._renderer.end_token)[-1:]
+        own_end = self._tokens.encode(self._chat.end_token)[-1:] if self._chat else ()
         self.stop_ids: Ids = tuple(sorted({*stop_ids, tokenizer.eos_token_id, *own_end} - {None}))
 
     @classmethod
@@ -84,18 +90,22 @@ class ChatTemplate:
                 where=str(folder),
                 mend="Use a model that has a tokenizer.json.",
             ) from None
-        tokenizer.chat_template = written or tokenizer.chat_template
-        if not getattr(tokenizer, "chat_template", None):
-            raise InputError(
-                "The model has no chat template.",
-                key="model",
-                mend="Use its Instruct version, or put a chat_template.jinja in its folder.",
-            )
-        return cls(tokenizer, stop_ids, now, thinking)
+        return cls(tokenizer, stop_ids, now, thinking, written)
+
+    def require_chat(self) -> Renderer:
+        """A model without a template can still be trained on raw text."""
+        if self._chat is None:
+            raise no_template(self.tokenizer)
+        return self._chat
+
+    @property
+    def _renderer(self) -> Renderer:
+        return self.require_chat()
 
     def largest_id(self) -> int:
         """Of those in use. Some models have no embedding for their tokenizer's padding token."""
-        return max(self._tokens.largest_ordinary_id(), *self.stop_ids, *self.prompt([GREETING]).ids)
+        greeting = self.prompt([GREETING]).ids if self._chat else ()
+        return max([self._tokens.largest_ordinary_id(), *self.stop_ids, *greeting])
 
     def prompt(
         self,
@@ -106,7 +116,8 @@ class ChatTemplate:
         """The context for the next reply, which continues a last message from the assistant."""
         prefill = prefill_of(messages)
         text = self._renderer.prompt(messages if prefill is None else messages[:-1], tools)
-        begun = _following(text, self._tokens.defuse(prefill)) if prefill else ""
+        gap = self._renderer.gap
+        begun = gap + _following(text, self._tokens.defuse(prefill)) if prefill else ""
         text += begun
         covered, kept = 0, None
         for earlier in sorted(history, key=lambda one: len(one.prompt.text), reverse=True):
@@ -124,13 +135,14 @@ class ChatTemplate:
         """Reads a sample as the reply that an environment sees."""
         ended = sample.finish_reason == "stop" and not sample.stop_sequence
         tokens = sample.tokens[:-1] if ended else sample.tokens
-        written = self.decode(tokens)
-        if prompt.begun:  # decoded alone, SentencePiece drops a leading space
+        written, gap = self.decode(tokens), self._renderer.gap
+        if prompt.begun or gap:  # decoded alone, SentencePiece drops a leading space
             last = prompt.ids[-1:]
             written = self.decode(last + tokens).removeprefix(self.decode(last))
         if sample.stop_sequence:
             written = written.partition(sample.stop_sequence)[0]
-        whole = opened_thinking(prompt.before_reply) + prompt.begun.replace(BREAK, "") + written
+        said = (prompt.begun.replace(BREAK, "") + written).removeprefix(gap)
+        whole = opened_thinking(prompt.before_reply) + said
         content, calls = self._renderer.call_format.parse(whole, prompt.tools, turn)
         reply = make_reply(content, calls, sample.finish_reason, prompt.prefill, sample.tokens)
         return Exchange(prompt, tokens, written, reply)
@@ -153,7 +165,8 @@ class ChatTemplate:
             text = _following(prompt.text, self._renderer.reply(messages, reply, tools))
         else:
             rest = reply | {"content": continuation(prompt.prefill, reply["content"])}
-            text = self._renderer.as_it_stands(rest, tools)
+            gap = "" if prompt.begun else self._renderer.gap
+            text = gap + self._renderer.as_it_stands(rest, tools)
         ids = self._tokens.encode(prompt.text + text)
         splits_cleanly = ids[: len(prompt.ids)] == prompt.ids
         tokens = ids[len(prompt.ids) :] if splits_cleanly else self._tokens.encode_rest(text)

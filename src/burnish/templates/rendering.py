@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateSyntaxError
 
 from burnish.call_formats import FORMATS, TAGGED_JSON, CallFormat
 from burnish.errors import InputError, shorten
@@ -27,12 +27,20 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 class Renderer:
     def __init__(
-        self, tokenizer: Any, tokens: Tokens, now: datetime | None, thinking: bool | None
+        self,
+        tokenizer: Any,
+        tokens: Tokens,
+        now: datetime | None,
+        thinking: bool | None,
+        written: str | None = None,
     ) -> None:
         self._tokenizer, self._tokens, self._thinking = tokenizer, tokens, thinking
         stamp = (now or datetime.now()).strftime
-        self._source = _CLOCK.sub(lambda call: repr(stamp(call[2])), tokenizer.get_chat_template())
+        source, self._is_users = written or tokenizer.get_chat_template(), bool(written)
+        self._source = _CLOCK.sub(lambda call: repr(stamp(call[2])), source)
         self._end_of_turn, self.end_token = self._find_end_of_turn()
+        if _PROBE not in self._apply([GREETING | {"content": _PROBE}], for_reply=True):
+            raise self._fault("does not write the user's message.")
 
     @property
     def call_format(self) -> CallFormat:
@@ -43,14 +51,19 @@ class Renderer:
         text = self._render(messages, tools, for_reply=True)
         if self._thinking is False and opened_thinking(text):
             return f"{text}\n{CLOSE_THINKING}\n\n"
-        return f"{text}{OPEN_THINKING}\n" if self.opens_thinking else text
+        return f"{text}{self._spacing}{OPEN_THINKING}\n" if self.opens_thinking else text
+
+    @property
+    def gap(self) -> str:
+        """What the model writes between the prompt and its reply, and is no part of either."""
+        return "" if self.opens_thinking else self._spacing
 
     def reply(self, before: Sequence[Message], reply: Message, tools: Sequence[Schema]) -> str:
         """A reply and its end of turn, as the model would write them."""
         return (
             self._written_after(before, reply, tools)
             or self._written_after([GREETING], reply, tools)
-            or self.as_it_stands(reply, tools)
+            or self.gap + self.as_it_stands(reply, tools)
         )
 
     def as_it_stands(self, reply: Message, tools: Sequence[Schema]) -> str:
@@ -105,19 +118,33 @@ class Renderer:
                 chat_template=self._source,
                 **({} if thinking is None else {"enable_thinking": thinking}),
             )
-        except (TemplateError, TypeError) as error:
-            raise InputError(
-                f"The model's chat template rejects the conversation: {shorten(error, 160)}",
-                key="model",
-                mend="Change the messages to suit it, or choose another model.",
-            ) from None
+        except TemplateSyntaxError as error:
+            cause = f"is not valid Jinja, at line {error.lineno}: {shorten(error.message, 160)}"
+            raise self._fault(cause) from None
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = f"rejects the conversation: {shorten(error, 160)}"
+            raise self._fault(cause, "Change the messages to suit it") from None
         return str(text)
+
+    def _fault(self, cause: str, mend: str = "") -> InputError:
+        if self._is_users:
+            mend = f"{mend}, or correct the template." if mend else "Correct the template."
+            return InputError(f"The chat template {cause}", key="chat_template", mend=mend)
+        mend = f"{mend or 'Choose another model'}, or name another template with chat_template."
+        return InputError(f"The model's chat template {cause}", key="model", mend=mend)
 
     def _tried(self, messages: Sequence[Message], tools: Sequence[Schema] = ()) -> str:
         try:
             return self._apply(messages, tools)
         except InputError:
             return ""
+
+    @cached_property
+    def _spacing(self) -> str:
+        asked = self._apply([GREETING], for_reply=True)
+        whole = self._apply([GREETING, {"role": "assistant", "content": _PROBE}])
+        between = whole.partition(_PROBE)[0].removeprefix(asked)
+        return between if between.isspace() else ""
 
     @cached_property
     def _has_system_role(self) -> bool:
@@ -162,11 +189,7 @@ class Renderer:
         if shown and token:
             return tail[: token.end()], token[0]
         if not shown or not self._tokenizer.eos_token:
-            raise InputError(
-                "The model's chat template does not write a reply and a token that ends it.",
-                key="model",
-                mend="Correct the template, or choose another model.",
-            )
+            raise self._fault("does not write a reply and a token that ends it.")
         return self._tokenizer.eos_token, self._tokenizer.eos_token
 
 

@@ -55,6 +55,7 @@ class Preparer:
     ) -> Split:
         """With `dropped`, an earlier choice is repeated, whatever the environment says now."""
         split = Split()
+        self.template.require_chat()
         for start in range(0, len(tasks), _AT_ONCE):
             self.on_progress()
             batch = tasks[start : start + _AT_ONCE]
