@@ -15,15 +15,14 @@ from burnish.checker.findings import CheckReport, Finding
 from burnish.checker.lengths import find_too_long
 from burnish.checker.loading import find_unread_params, finding_for
 from burnish.checker.playing import FULL, SHORT, Depth
-from burnish.config.schema import Config
+from burnish.config.schema import Config, EnvironmentConfig
 from burnish.config.source import ConfigSource
 from burnish.display.findings import describe, show_report
-from burnish.envs.host import Host, open_host
-from burnish.envs.loaded import Contents
-from burnish.envs.loader import Spec, locate
-from burnish.envs.requirements import check_requirements
+from burnish.envs.host import open_host
+from burnish.envs.loader import Spec
+from burnish.envs.mixture import Member, check_needs, locate_members, named, with_own_keys
 from burnish.envs.workers.pool import WorkerPool
-from burnish.errors import InputError, RunError
+from burnish.errors import InputError, RunError, shorten
 
 if TYPE_CHECKING:
     from burnish.training.job import Job
@@ -48,8 +47,8 @@ def check_environment(
     Args:
         environment: An environment's id, or a config, whose token limits are then checked too.
         algorithm: What it is to be trained with. By default the config's, or else "grpo".
-        params: For the environment, over the config's.
-        max_calls: The most episodes to score, for a scorer that costs money.
+        params: For the environment, over the config's. Among several, keys are `NAME.key`.
+        max_calls: The most episodes to score in each environment, for a scorer that costs money.
         timeout_seconds: An episode's deadline. By default the config's, or else 15.
         quiet: Print nothing.
 
@@ -59,8 +58,8 @@ def check_environment(
     is_config = isinstance(environment, Mapping) or Path(environment).suffix.lower() == ".toml"
     if not is_config:
         assert not isinstance(environment, Mapping)
-        named = {"id": os.fspath(environment)}
-        environment = {"model": "none", "algorithm": "grpo", "environment": named}
+        alone = {"id": os.fspath(environment)}
+        environment = {"model": "none", "algorithm": "grpo", "environment": alone}
     source = ConfigSource.read(environment, {})
     with source.locating_errors():
         config = _adjusted(source.load(), algorithm, params or {}, max_calls, timeout_seconds)
@@ -83,24 +82,49 @@ def _adjusted(
         raise InputError(f"The most calls cannot be {max_calls}.", mend="Use 0 or more.")
     if timeout is not None and not 0 < timeout < math.inf:
         raise InputError(f"The timeout cannot be {timeout}.", mend="Use seconds, above 0.")
-    own = config.environment
-    if timeout is None:
+    for key in params if config.environments else ():
+        name, _, param = key.partition(".")
+        if name not in config.environments or not param:
+            raise InputError(
+                f"The param {shorten(key)!r} does not say which environment it is for.",
+                where="--param",
+                mend=f"Write NAME.key=value, with one of: {', '.join(config.environments)}.",
+            )
+
+    def adjust(name: str, own: EnvironmentConfig) -> EnvironmentConfig:
+        prefix = f"{name}." if name else ""
+        given = {k.removeprefix(prefix): v for k, v in params.items() if k.startswith(prefix)}
         is_set = "timeout_seconds" in own.model_fields_set
-        timeout = own.timeout_seconds if is_set else DEFAULT_TIMEOUT_SECONDS
-    settings = own.updated(
-        params=own.params | dict(params),
-        timeout_seconds=timeout,
-        max_check_calls=own.max_check_calls if max_calls is None else max_calls,
+        return own.updated(
+            params=own.params | given,
+            timeout_seconds=timeout or (own.timeout_seconds if is_set else DEFAULT_TIMEOUT_SECONDS),
+            max_check_calls=own.max_check_calls if max_calls is None else max_calls,
+        )
+
+    return config.updated(
+        algorithm=algorithm or config.algorithm,
+        environment=config.environment and adjust("", config.environment),
+        environments={name: adjust(name, own) for name, own in config.environments.items()},
     )
-    return config.updated(algorithm=algorithm or config.algorithm, environment=settings)
 
 
 async def _check(config: Config, root: Path, is_config: bool) -> CheckReport:
-    settings = config.environment
+    with interruptible():
+        check_needs(config)
+        specs = locate_members(config, root)
+    reports = {
+        name: await _check_fully(config, name, spec, root, is_config)
+        for name, spec in specs.items()
+    }
+    return _joined(reports, config)
+
+
+async def _check_fully(
+    config: Config, name: str, spec: Spec, root: Path, is_config: bool
+) -> CheckReport:
+    settings = config.members[name]
     async with AsyncExitStack() as stack:
         with interruptible():
-            check_requirements(settings.pip, settings.secrets)
-            spec = locate(settings.id, settings.params, root)
             try:
                 host, contents = await stack.enter_async_context(open_host(spec, settings))
             except InputError as error:
@@ -108,7 +132,7 @@ async def _check(config: Config, root: Path, is_config: bool) -> CheckReport:
                 return CheckReport(
                     environment=settings.id, algorithm=config.algorithm, findings=findings
                 )
-        report = await _check_of(config, spec, host, contents, FULL, is_config).run()
+        report = await _check_of(config, name, Member(spec, host, contents), FULL, is_config).run()
         more: list[Finding] = list(find_unread_params(contents))
         if is_config and not any(finding.check == "hang" for finding in report.findings):
             tasks = contents.train + contents.dev
@@ -117,38 +141,65 @@ async def _check(config: Config, root: Path, is_config: bool) -> CheckReport:
 
 
 async def check_before_training(job: "Job", say: "Say") -> int:
-    """Returns the turns that an episode takes, on average."""
-    check = _check_of(job.config, job.spec, job.host, job.environment, SHORT, is_config=True)
-    report = await check.run()
-    if report.status == "fail":
+    """Returns the turns that an episode takes on average, in the environment that takes most."""
+    config, members = job.config, job.members
+    checks = {name: _check_of(config, name, one, SHORT, True) for name, one in members.items()}
+    reports = {name: await check.run() for name, check in checks.items()}
+    report = _joined(reports, config)
+    if failed := [name for name in reports if reports[name].status == "fail"]:
         failures = [describe(one) for one in report.findings if one.severity == "fail"]
         raise RunError(
-            "The environment fails its check, so nothing was trained.",
-            where=job.spec.target,
+            named(", ".join(failed), "The environment fails its check, so nothing was trained."),
+            where=", ".join(members[name].spec.target for name in failed),
             mend="Mend what is shown below, or train anyway with --skip-check.",
             detail="\n\n".join(failures),
         )
-    shown = ("warn", "info") if job.config.algorithm == "grpo" else ("warn",)
-    say(f"Checked the environment, with {report.calls} scorer call(s).")
+    shown = ("warn", "info") if _checked_as(config) == "grpo" else ("warn",)
+    checked = f"{len(members)} environments" if len(members) > 1 else "the environment"
+    say(f"Checked {checked}, with {report.calls} scorer call(s).")
     for finding in report.findings:
         if finding.severity in shown:
             say(describe(finding))
-    return check.turns
+    return max(check.turns for check in checks.values())
 
 
-def _check_of(
-    config: Config, spec: Spec, host: Host, contents: Contents, depth: Depth, is_config: bool
-) -> Check:
-    settings, train = config.environment, config.train
+def _checked_as(config: Config) -> str:
+    """Distillation asks of a reward what GRPO does, but only if it learns from it."""
+    return "grpo" if config.algorithm == "opd" and config.learns_from_reward else config.algorithm
+
+
+def _check_of(config: Config, name: str, member: Member, depth: Depth, is_config: bool) -> Check:
+    settings, train = config.members[name], config.train
     # One worker may be pinned because a second copy of the environment must not exist.
-    copyable = spec.needs_workers and settings.workers != 1
+    copyable = member.spec.needs_workers and settings.workers != 1
     return Check(
-        host,
-        contents,
-        partial(WorkerPool, spec, settings.timeout_seconds, 1) if copyable else None,
-        config.algorithm,
+        member.host,
+        member.contents,
+        partial(WorkerPool, member.spec, settings.timeout_seconds, 1) if copyable else None,
+        _checked_as(config),
         train.max_turns,
         train.credit_assignment == "per_turn" if is_config else None,
         settings.max_check_calls,
         depth,
     )
+
+
+def _joined(reports: Mapping[str, CheckReport], config: Config) -> CheckReport:
+    parts = reports.values()
+    return CheckReport(
+        environment=" + ".join(name or part.environment for name, part in reports.items()),
+        algorithm=config.algorithm,
+        tasks=sum(part.tasks for part in parts),
+        played=sum(part.played for part in parts),
+        calls=sum(part.calls for part in parts),
+        findings=[],
+    ).with_findings([_named(name, one) for name, part in reports.items() for one in part.findings])
+
+
+def _named(name: str, finding: Finding) -> Finding:
+    texts = {
+        "message": named(name, finding.message),
+        "mend": finding.mend,
+        "detail": finding.detail,
+    }
+    return finding.model_copy(update={key: with_own_keys(name, texts[key]) for key in texts})

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from burnish.config.schema import Config
-from burnish.envs.requirements import check_requirements
+from burnish.envs.mixture import check_needs
 from burnish.errors import InputError, RunError
 from burnish.invocation import command
 from burnish.launch.inline import InlineLauncher
@@ -55,9 +55,9 @@ class Launching:
 
     def launch(self, claim: Lock, manifest: Record | None = None) -> Verdict | RunStatus:
         """`manifest` replaces the stored one."""
-        run, wanted = self._run, self._config.environment
+        run = self._run
         with claim:
-            check_requirements(wanted.pip, wanted.secrets)
+            check_needs(self._config)
             with run.writing():
                 run.submit(self._config.launcher.kind)
                 if manifest and manifest != run.manifest():

@@ -11,18 +11,20 @@ from burnish.api.checking import ConfigLike
 from burnish.api.launching import Launching, stored_verdict
 from burnish.api.preparing import create, ended_empty, preview_frozen, preview_new
 from burnish.blocking import run_blocking
+from burnish.config.schema import section_of
 from burnish.config.source import ConfigSource
 from burnish.display.progress import showing_progress
 from burnish.display.reports import show
 from burnish.envs.frozen.freezing import edited_sources
-from burnish.envs.loader import locate
+from burnish.envs.frozen.members import place_of, records_of
+from burnish.envs.mixture import locate_members, named
 from burnish.errors import InputError, shorten
 from burnish.invocation import command
 from burnish.runs.checkpoints import is_out_of_patience
 from burnish.runs.folder import Record, RunFolder
 from burnish.runs.locks import one_at_a_time
 from burnish.runs.status import RunStatus, status_of
-from burnish.training.amending import amended, describe, differences, different_job, is_free
+from burnish.training.amending import amended, binding, describe, differences, different_job
 from burnish.training.preview import Preview
 from burnish.training.progress import Say
 from burnish.training.verdict import Verdict
@@ -83,7 +85,8 @@ def train(
 
     Args:
         config: A TOML file, or a dict of the same shape.
-        name: The run's name. By default the file's stem, or for a dict the environment's.
+        name: The run's name. By default the file's stem, or for a dict the environment's, or
+            the environments' names joined with +.
         overrides: Values that replace the config's, such as `{"train.max_steps": 20}`.
         dry_run: Check everything and return the plan, without loading weights or making a run.
         detach: Return the run's status as soon as it is launched, and leave it going.
@@ -129,12 +132,7 @@ class _Request:
     def __init__(self, source: ConfigSource, name: str | None, options: Options, say: Say) -> None:
         self._source, self._options, self._say = source, options, say
         self._config = source.load()
-        wanted = self._config.environment
-        if name is None and source.path is None:
-            name = locate(wanted.id, wanted.params, source.folder).name
-        self._run = RunFolder.named(
-            source.path.stem if name is None and source.path else name or ""
-        )
+        self._run = RunFolder.named(self._default_name() if name is None else name)
         self._run.check_not_foreign()
 
     def preview(self) -> Preview:
@@ -182,12 +180,18 @@ class _Request:
             )
         return launching.attach()
 
+    def _default_name(self) -> str:
+        if self._source.path:
+            return self._source.path.stem
+        specs = locate_members(self._config, self._source.folder)
+        return "+".join(name or spec.name for name, spec in specs.items())[:100]
+
     def _is_new(self) -> bool:
         run = self._run
         if not run.exists():
             return True
         changes = differences(run.manifest(), self._config)
-        is_same_job = all(map(is_free, changes)) and not self._edited_files()
+        is_same_job = not binding(changes) and not any(map(self._edited_files, self._frozen()))
         return not is_same_job and ended_empty(run)
 
     def _finished(self) -> Verdict | None:
@@ -205,21 +209,31 @@ class _Request:
     def _amended(self) -> Record:
         return amended(self._run, self._run.manifest(), self._config, self._source.folder)
 
-    def _edited_files(self) -> list[str]:
-        return edited_sources(self._run.manifest()["environment"], self._run.path, self._place())
+    def _frozen(self) -> dict[str, Record]:
+        """The run's environments that the config still names."""
+        records = records_of(self._run.manifest()["environment"])
+        return {name: record for name, record in records.items() if name in self._config.members}
 
-    def _place(self) -> Path:
-        return self._source.folder / os.path.expanduser(self._config.environment.id)  # noqa: PTH111
+    def _edited_files(self, name: str) -> list[str]:
+        copy = place_of(name, self._run.path)
+        return edited_sources(self._frozen()[name], copy, self._place(name))
+
+    def _place(self, name: str) -> Path:
+        id_ = self._config.members[name].id
+        return self._source.folder / os.path.expanduser(id_)  # noqa: PTH111
 
     def _edits(self) -> list[str]:
         """Warnings. Where the run's own sources are intact, these are another project's."""
-        frozen = self._run.manifest()["environment"]
-        if not (edited := self._edited_files()):
-            return []
-        if not edited_sources(frozen, self._run.path):
-            moved = {"environment.id": (frozen["origin"], self._place().absolute())}
-            raise different_job(self._run, moved)
-        return [
-            f"{shorten(', '.join(edited))} changed after this run was created. The run uses its "
-            "frozen copy. To train on the new version, give it another name, with --name."
-        ]
+        warnings = []
+        for name, frozen in self._frozen().items():
+            if not (edited := self._edited_files(name)):
+                continue
+            if not edited_sources(frozen, place_of(name, self._run.path)):
+                places = (frozen["origin"], self._place(name).absolute())
+                raise different_job(self._run, {f"{section_of(name)}.id": places})
+            warnings.append(
+                f"{named(name, shorten(', '.join(edited)))} changed after this run was created. "
+                "The run uses its frozen copy. To train on the new version, give it another "
+                "name, with --name."
+            )
+        return warnings

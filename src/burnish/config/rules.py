@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from burnish.config.acting import refuse_ignored
-from burnish.config.schema import SECTIONS, Config
+from burnish.config.mixing import check_outline
+from burnish.config.schema import SECTIONS, TEACHER_KEY, Config, section_of
 from burnish.errors import InputError, shorten, suggest
 from burnish.redaction import protect, secret_in
 
@@ -23,17 +24,35 @@ _OTHER_NAMES = {
     "max_tokens": "max_completion_tokens",
     "env": "environment",
     "save_total_limit": "keep_checkpoints",
+    "envs": "environments",
+    "teacher": "teacher_model",
+    "beta": "kl_penalty_coef",
+    "kl_coef": "kl_penalty_coef",
+    "target_modules": "lora_targets",
+    "load_in_4bit": "quantization",
+    "load_in_8bit": "quantization",
+    "quantisation": "quantization",
+    "stop": "stop_sequences",
+    "loss_type": "loss",
+    "epsilon": "clip_low",
+    "epsilon_high": "clip_high",
+    "scale_rewards": "advantage",
+    "lr_scheduler_type": "lr_schedule",
+    "num_iterations": "updates_per_step",
 }
 _SECRET_PARAM = re.compile(r"(api|access|auth|hf|secret)_?(key|token)$", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"\w+://[^/]*@")
 _EXAMPLES = {
     "model": 'model = "HuggingFaceTB/SmolLM2-135M-Instruct"',
-    "algorithm": 'algorithm = "sft" (to learn from examples) or "grpo" (from a reward)',
+    "algorithm": 'algorithm = "sft" (to learn from examples), "grpo" (from a reward) or "opd" '
+    "(from a teacher model)",
     "environment": 'an [environment] section with id = "your-data.jsonl"',
     "environment.id": 'id = "your-data.jsonl" under [environment]',
 }
 
 
 def validate(settings: Mapping[str, Any]) -> Config:
+    check_outline(settings)
     try:
         config = Config.model_validate(settings)
     except ValidationError as error:
@@ -49,11 +68,13 @@ def validate(settings: Mapping[str, Any]) -> Config:
 
 def _explain(problem: ErrorDetails) -> InputError:
     path = [str(part) for part in problem["loc"]]
-    key = shorten(".".join(path))
+    key = shorten(".".join(path)) or "environment"  # only its absence faults the whole config
     if problem["type"] == "extra_forbidden":
         mend = _nearest_key(".".join(path[:-1]), path[-1])
+        if path[:-1] == ["environment"] and _is_environment(problem["input"]):
+            mend = f"For several environments, write [{shorten(section_of(path[-1]))}]."
         return InputError(f"Unknown key {key!r}.", key=key, mend=mend)
-    if problem["type"] == "missing":
+    if problem["type"] == "missing" or not path:
         return InputError(f"The config has no {key!r}.", key=key, mend=f"Add {_EXAMPLES[key]}.")
     if problem["type"] == "model_type":
         mend = f"Make it a section: [{key}], with its keys on the lines below."
@@ -66,16 +87,22 @@ def _explain(problem: ErrorDetails) -> InputError:
     return InputError(f"{key} cannot be {shorten(repr(problem['input']))}.", key=key, mend=mend)
 
 
+def _is_environment(value: Any) -> bool:
+    return isinstance(value, dict) and "id" in value
+
+
 def _nearest_key(section: str, name: str) -> str:
-    name = _OTHER_NAMES.get(name, name)
+    name, is_member = _OTHER_NAMES.get(name, name), section.startswith("environments.")
+    known = SECTIONS["environments.NAME" if is_member else section].model_fields
     if name in ("system", "reward", "input", "output"):
-        return f"Put it under [environment], as params = {{ {name} = … }}."
-    if name not in SECTIONS[section].model_fields:
+        home = section if is_member else "environment"
+        return f"Put it under [{home}], as params = {{ {name} = … }}."
+    if name not in known:
         for other, schema in SECTIONS.items():
             if name in schema.model_fields:
                 place = f"under [{other}]" if other else "above the first section"
                 return f"Put {name!r} {place}."
-    return suggest(name, SECTIONS[section].model_fields)
+    return suggest(name, known)
 
 
 def _refuse_unsupported(config: Config) -> None:
@@ -86,10 +113,22 @@ def _refuse_unsupported(config: Config) -> None:
 
 
 def _refuse_unstorable(config: Config) -> None:
-    """A worker gets its params from the run's folder."""
-    protect(config.environment.secrets)
-    for name, value in config.environment.params.items():
-        key = f"environment.params.{name}"
+    """A worker gets its config from the run's folder."""
+    protect(config.secrets)
+    for name, settings in config.members.items():
+        _refuse_unstorable_params(section_of(name), settings.params)
+    url = config.train.teacher_url or ""
+    if secret_in(url) or _PASSWORD_IN_URL.match(url):
+        raise InputError(
+            "The teacher's URL holds a secret, which would be stored with the run.",
+            key="train.teacher_url",
+            mend=f"Take it out, and set {TEACHER_KEY} in your shell.",
+        )
+
+
+def _refuse_unstorable_params(section: str, params: Mapping[str, Any]) -> None:
+    for name, value in params.items():
+        key = f"{section}.params.{name}"
         try:
             json.dumps(value, allow_nan=False)
         except (TypeError, ValueError, RecursionError):

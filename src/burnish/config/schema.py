@@ -1,11 +1,16 @@
 """Every setting, with its type, range and default."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from burnish.config.section import Count, CountOrZero, NotNegative, Positive, Section, Text
 from burnish.config.structure import StructureConfig
+
+TEACHER_KEY = "BURNISH_TEACHER_KEY"
+MAX_ENVIRONMENTS = 32
+ENVIRONMENT_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$"  # it names a folder, and is part of a key
 
 
 class EnvironmentConfig(Section):
@@ -16,6 +21,12 @@ class EnvironmentConfig(Section):
     timeout_seconds: float = Field(default=120.0, gt=0, le=10**6)
     workers: int | None = Field(default=None, ge=1, le=1024)
     max_check_calls: CountOrZero | None = None
+
+
+class WeightedConfig(EnvironmentConfig):
+    """One environment of several."""
+
+    weight: float = Field(default=1.0, gt=0, le=10**6)
 
 
 class TrainConfig(Section):
@@ -128,7 +139,8 @@ class Config(Section):
     chat_template: Text | None = None
     trust_remote_code: bool = False
     image_processor: dict[str, Any] = {}
-    environment: EnvironmentConfig
+    environment: EnvironmentConfig | None = None
+    environments: dict[Annotated[str, Field(pattern=ENVIRONMENT_NAME)], WeightedConfig] = {}
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     compute: ComputeConfig = ComputeConfig()
@@ -147,6 +159,31 @@ class Config(Section):
             return settings | {"train": {"group_size": 1, **train}}
         return settings
 
+    @model_validator(mode="after")
+    def _in_one_form(self) -> Self:
+        if bool(self.environment) == bool(self.environments):
+            raise ValueError("It takes either [environment] or [environments.NAME]")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_the_other_form(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unused = "environments" if self.environment else "environment"
+        return {key: value for key, value in serialise(self).items() if key != unused}
+
+    @property
+    def members(self) -> Mapping[str, EnvironmentConfig]:
+        """Its environments by name. That of a lone `[environment]` is empty."""
+        return {"": self.environment} if self.environment else self.environments
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: one.weight for name, one in self.environments.items()} or {"": 1.0}
+
+    @property
+    def secrets(self) -> list[str]:
+        """The variables whose values must not be stored or shown."""
+        return [TEACHER_KEY, *(name for one in self.members.values() for name in one.secrets)]
+
     @property
     def learns_from_reward(self) -> bool:
         return self.algorithm == "grpo" or self.train.reward_weight > 0
@@ -156,9 +193,15 @@ class Config(Section):
         return self.train.batch_size if self.algorithm == "sft" else self.train.prompts_per_step
 
 
+def section_of(name: str) -> str:
+    """Where the config has the environment of this name."""
+    return f"environments.{name}" if name else "environment"
+
+
 SECTIONS: dict[str, type[Section]] = {
     "": Config,
     "environment": EnvironmentConfig,
+    "environments.NAME": WeightedConfig,
     "train": TrainConfig,
     "train.structured_outputs": StructureConfig,
     "eval": EvalConfig,

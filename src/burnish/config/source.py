@@ -16,7 +16,7 @@ from burnish.config.text import read_text
 from burnish.errors import BurnishError, InputError, shorten
 
 MAX_CONFIG_BYTES = 2**20
-_HEADER = re.compile(r"\s*\[([\w.\"' -]+)\]")
+_HEADER = re.compile(r"""\s*\[\[?((?:[\w. -]|"[^"]*"|'[^']*')+)\]""")
 _ASSIGNMENT = re.compile(r"\s*([\w.\"' -]+)=")
 
 
@@ -60,7 +60,8 @@ class ConfigSource:
     def _adopted(self) -> tuple[dict[str, Any], list[str]]:
         settings = self._overridden()
         # Flash keeps configs beside environment.py, or in a folder next to it.
-        notes = adopt_flash(settings, self.folder, (".", "..") if self.path else (".",))
+        nearby = (".", "..") if self.path else (".",)
+        notes = adopt_flash(settings, self.folder, () if "environments" in settings else nearby)
         return settings, notes
 
     def _overridden(self) -> dict[str, Any]:

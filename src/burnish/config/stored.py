@@ -6,12 +6,13 @@ from pydantic import ValidationError
 
 from burnish.config.schema import Config
 from burnish.errors import InputError, shorten
+from burnish.redaction import protect
 
 
 def stored_config(settings: Any) -> Config:
     """A setting that is not understood is refused, since it may change what is trained."""
     try:
-        return Config.model_validate(settings)
+        config = Config.model_validate(settings)
     except ValidationError as error:
         key = shorten(".".join(map(str, error.errors()[0]["loc"])) or "config")
         raise InputError(
@@ -19,3 +20,5 @@ def stored_config(settings: Any) -> Config:
             where="the run's run.json",
             mend="If a newer Burnish made the run, upgrade. If the file was edited, undo that.",
         ) from None
+    protect(config.secrets)
+    return config

@@ -9,10 +9,10 @@ FREE_ATTEMPTS, PAID_ATTEMPTS = 5, 2
 def stall_seconds(config: Config, phase: str) -> float:
     """By default an environment's own deadlines come first, since they cost only an episode."""
     chosen: float | None = getattr(config.limits, f"{phase}_seconds")
-    deadline = config.environment.timeout_seconds
-    if phase == "loading":
-        return chosen or max(LOADING_SECONDS, 12 * deadline)
-    return chosen or max(STALL_SECONDS, 4 * deadline * (phase in ("sampling", "evaluation")))
+    deadlines = [settings.timeout_seconds for settings in config.members.values()]
+    if phase == "loading":  # they load one after another
+        return chosen or max(LOADING_SECONDS, 12 * sum(deadlines))
+    return chosen or max(STALL_SECONDS, 4 * max(deadlines) * (phase in ("sampling", "evaluation")))
 
 
 def max_attempts(config: Config) -> int:

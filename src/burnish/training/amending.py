@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ _FREE_KEYS = (
     *("compute.token_budget", "compute.activation_checkpointing", "compute.price_per_hour"),
     *("environment.timeout_seconds", "environment.workers", "environment.max_check_calls"),
     *("environment.pip", "environment.secrets"),
-    *("train.save_every", "train.save_at_steps", "train.keep_checkpoints"),
+    *("train.save_every", "train.save_at_steps", "train.keep_checkpoints", "train.teacher_url"),
     *("launcher", "limits", "wandb", "tensorboard"),
 )
 _CHECKPOINTING_BELOW, _SMALLEST_BUDGET = 256, 16
@@ -40,7 +41,17 @@ def differences(manifest: Record, config: Config) -> Changes:
 
 
 def is_free(key: str) -> bool:
-    return f"{key}.".startswith(tuple(f"{free}." for free in _FREE_KEYS))
+    as_if_alone = re.sub(r"^environments\.[^.]+", "environment", key)
+    return f"{as_if_alone}.".startswith(tuple(f"{free}." for free in _FREE_KEYS))
+
+
+def binding(changes: Changes) -> Changes:
+    """Those that alter what is trained. A teacher's server may move, but not come or go."""
+    return {
+        key: pair
+        for key, pair in changes.items()
+        if not is_free(key) or (key == "train.teacher_url" and None in pair)
+    }
 
 
 def describe(changes: Changes) -> str:
@@ -64,14 +75,17 @@ def different_job(run: RunFolder, changes: Changes, mend: str = "") -> InputErro
 def amended(run: RunFolder, manifest: Record, config: Config, root: Path) -> Record:
     """The manifest that goes on with `config`, if it asks for nothing that the run cannot do."""
     changes = differences(manifest, config)
-    if not all(is_free(key) or key in LENGTH_KEYS for key in changes):
-        raise different_job(run, {key: pair for key, pair in changes.items() if not is_free(key)})
+    if binding(changes).keys() - LENGTH_KEYS:
+        raise different_job(run, binding(changes))
     settings, wanted = json.loads(json.dumps(manifest["config"])), with_paths(config, root)
     for key in changes:
         section, _, name = key.partition(".")
         value = wanted.model_dump(mode="json")[section]
         if section in _FREE_KEYS:
             settings[section] = value
+        elif section == "environments":
+            member, _, name = name.partition(".")
+            settings[section][member][name] = value[member][name]
         elif section != "compute" or value[name] is not None or name == "price_per_hour":
             settings[section][name] = value[name]
     if not manifest["model"]["commit"] and not Path(settings["model"]).exists():

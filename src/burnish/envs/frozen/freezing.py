@@ -46,9 +46,12 @@ def footprint(spec: Spec, contents: Contents) -> Footprint:
     return Footprint(size, _warnings(snapshot, contents))
 
 
-def freeze(spec: Spec, contents: Contents, folder: Path) -> dict[str, Any]:
-    """Gives the record that `thaw` takes. Nothing that is stored depends on where `folder` is."""
-    snapshot = _snapshot(spec, contents, folder)
+def freeze(spec: Spec, contents: Contents, folder: Path, run: Path | None = None) -> dict[str, Any]:
+    """Gives the record that `thaw` takes. Nothing that is stored depends on where `folder` is.
+
+    `run` is the run's folder, where `folder` is only a part of it.
+    """
+    snapshot = _snapshot(spec, contents, run or folder)
     for split, tasks in zip(SPLITS, (contents.train, contents.dev), strict=True):
         write_tasks(tasks, tasks_file(folder, split))
     record: dict[str, Any] = {
