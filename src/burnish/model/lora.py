@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -85,8 +84,9 @@ class Adapter:
             "use_rslora": self.use_rslora,
             "lora_dropout": 0.0,
             "bias": "none",
-            # PEFT matches a list's names as endings, which a vision tower's layers may share.
-            "target_modules": "|".join(map(re.escape, self.layers)),
+            # In full: a vision tower or experts may share the short names. Not as a regular
+            # expression, which PEFT cuts down to short names in a mixture of experts.
+            "target_modules": self.layers,
             "inference_mode": True,
         }
 
