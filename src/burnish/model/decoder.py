@@ -10,9 +10,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from burnish.model.architecture import PROJECTIONS, Architecture
-from burnish.model.kernels import Kernel
+from burnish.model.kernels import DenseKernel, Kernel
 from burnish.model.lora import Adapter
 from burnish.model.operations import LowRank, Rotation, project, rms_norm, swiglu
+from burnish.model.quantisation import Quantised
 from burnish.model.weights import Weights
 
 # Given a layer's index and its queries, keys and values, each [tokens, heads, width], mixes them.
@@ -37,8 +38,11 @@ class Decoder:
         weights: Weights,
         device: torch.device,
         dtype: torch.dtype,
-        kernel: type[Kernel],
+        kernel: type[DenseKernel],
+        quantization: str | None = None,
     ) -> None:
+        """With `quantization`, only the head uses `kernel`."""
+        block_kernel = partial(Quantised.of, quantization) if quantization else kernel
         self.shape, self.device, self.dtype = shape, device, dtype
         table = (shape.vocabulary, shape.width)
         embedding = "model.embed_tokens.weight"
@@ -46,7 +50,7 @@ class Decoder:
             embedding = "lm_head.weight"
         self._embedding = weights.take(embedding, *table).to(device, dtype)
         self._blocks = [
-            self._load_block(weights, f"model.layers.{index}.", kernel)
+            self._load_block(weights, f"model.layers.{index}.", block_kernel)
             for index in range(shape.layers)
         ]
         self._final_norm = self._load_norm(weights, "model.norm", shape.width)
@@ -127,7 +131,9 @@ class Decoder:
     def _load_norm(self, weights: Weights, name: str, width: int) -> Tensor:
         return weights.take(f"{name}.weight", width).to(self.device, torch.float32)
 
-    def _load_block(self, weights: Weights, prefix: str, kernel: type[Kernel]) -> Block:
+    def _load_block(
+        self, weights: Weights, prefix: str, kernel: Callable[[Tensor, Tensor | None], Kernel]
+    ) -> Block:
         shape = self.shape
 
         def stacked(layers: Sequence[str], kind: str, dimensions: int) -> Tensor:

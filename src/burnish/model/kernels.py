@@ -8,18 +8,22 @@ from torch.nn import functional
 
 
 class Kernel(Protocol):
+    def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias + addend`. The sum is rounded once, so a small addend survives."""
+
+    def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
+        """`grad @ weight + addend`."""
+
+
+class DenseKernel(Kernel, Protocol):
+    """One that holds the weight as it is given."""
+
     weight_copies: int  # while training
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None: ...
 
     @staticmethod
     def runs_on(device: torch.device, dtype: torch.dtype) -> bool: ...
-
-    def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias + addend`. The sum is rounded once, so a small addend survives."""
-
-    def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
-        """`grad @ weight + addend`."""
 
 
 class Plain:
@@ -86,4 +90,4 @@ def _product(x: Tensor, packed: Tensor, bias: Tensor | None, addend: Tensor | No
     return cast(Tensor, operator.binary(x, addend, packed, bias, "add"))
 
 
-KERNELS: dict[str, type[Kernel]] = {"plain": Plain, "onednn": OneDnn}
+KERNELS: dict[str, type[DenseKernel]] = {"plain": Plain, "onednn": OneDnn}

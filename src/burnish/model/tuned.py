@@ -39,7 +39,8 @@ class TunedModel:
         self.vocabulary, self.max_context = shape.vocabulary, shape.max_context
         keep_freed_memory()
         weights = Weights(source.weight_files(on_progress), on_progress=on_progress)
-        self._decoder = Decoder(shape, weights, self.device, self.dtype, KERNELS[placement.kernel])
+        kernel = KERNELS[placement.kernel]
+        self._decoder = Decoder(shape, weights, self.device, self.dtype, kernel, quantization)
         self.head = self._decoder.head
 
     def hidden(
