@@ -184,6 +184,18 @@ def kill_and_expect_no_orphans(worker):
     wait_until(lambda: not any(map(is_alive, family)), seconds=10)
 
 
+def test_each_environment_gets_its_own_series(run):
+    own = {"sums": {"reward": 0.5, "tasks": 3}, "prose": {"reward": None, "tasks": 1}}
+    run.append("metrics.jsonl", {"step": 1, "reward": 0.5, "environments": own})
+    (point,) = PointReader(run).read()
+    assert point.values == {
+        "train/reward": 0.5,
+        "environments/sums/reward": 0.5,
+        "environments/sums/tasks": 3,
+        "environments/prose/tasks": 1,
+    }
+
+
 def test_points_come_once_and_in_order(run):
     reader = PointReader(run)
 

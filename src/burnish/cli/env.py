@@ -38,9 +38,16 @@ def test(
         str | None, typer.Option(help="sft, grpo or opd. Default: the config's, or grpo.")
     ] = None,
     params: Annotated[
-        list[str] | None, typer.Option("--param", metavar="KEY=VALUE", help="For the environment.")
+        list[str] | None,
+        typer.Option(
+            "--param",
+            metavar="KEY=VALUE",
+            help="For the environment. Among several: NAME.KEY=VALUE.",
+        ),
     ] = None,
-    max_calls: Annotated[int | None, typer.Option(min=0, help="The most scorer calls.")] = None,
+    max_calls: Annotated[
+        int | None, typer.Option(min=0, help="The most scorer calls for each environment.")
+    ] = None,
     timeout: Annotated[
         float | None, typer.Option(help="An episode's seconds. Default: the config's, or 15.")
     ] = None,

@@ -1,7 +1,7 @@
 """The plan and the verdict, in words."""
 
 from collections.abc import Callable, Iterator
-from typing import TextIO
+from typing import TextIO, get_args
 
 from burnish.display.text import Line, print_lines
 from burnish.errors import shorten
@@ -10,9 +10,9 @@ from burnish.runs.reference import reference_to
 from burnish.runs.status import RunStatus
 from burnish.training.preview import Lengths, Preview, Span
 from burnish.training.progress import clock, size
-from burnish.training.verdict import Interval, Verdict
+from burnish.training.verdict import Judgement, Measure, Verdict
 
-_EXAMPLE_WIDTH, _SPAN_CHARACTERS = 160, 1200
+_EXAMPLE_WIDTH, _SPAN_CHARACTERS, _FIGURES_WIDTH = 160, 1200, 48
 _COLOURS = {"better": "green", "worse": "red", "unclear": "yellow", "not measured": "yellow"}
 _ESTIMATES: dict[str, tuple[str, Callable[[float], str]]] = {
     "tokens": ("tokens", "{:,.0f}".format),
@@ -22,8 +22,8 @@ _ESTIMATES: dict[str, tuple[str, Callable[[float], str]]] = {
     "cost": ("cost", "{:,.2f}".format),
 }
 _HEADLINES = {
-    "better": "Better: the tuned model beats the base model",
-    "worse": "Worse: the tuned model falls behind the base model",
+    "better": "Better: the tuned model beats {}",
+    "worse": "Worse: the tuned model falls behind {}",
     "unclear": "No clear change: the difference is tiny, or could be chance",
 }
 
@@ -77,7 +77,8 @@ def _marked(span: Span) -> tuple[str, str]:
 def _verdict(verdict: Verdict) -> Iterator[Line]:
     for example in verdict.examples:
         yield []
-        yield _labelled("task", example.prompt, "bold")
+        source = [(f"  ({example.environment})", "dim")] if example.environment else []
+        yield _labelled("task", example.prompt, "bold") + source
         if example.gold is not None:
             yield _labelled("gold", example.gold)
         for label, reply, score in (
@@ -90,6 +91,7 @@ def _verdict(verdict: Verdict) -> Iterator[Line]:
     yield []
     yield [(_headline(verdict), f"bold {_COLOURS[verdict.verdict]}")]
     yield from _figures(verdict)
+    yield from _environments(verdict)
     yield from ([(f"warning: {warning}", "yellow")] for warning in verdict.warnings)
     yield []
     yield [(f"adapter  {from_here(verdict.adapter)}", "")]
@@ -102,25 +104,23 @@ def _headline(verdict: Verdict) -> str:
             f"Trained for {verdict.steps:,} step(s), but not judged: no held-out task was scored."
         )
     basis = f"by {verdict.judged_by} on {verdict.n:,} held-out task(s)"
-    return f"{_HEADLINES[verdict.verdict]}, {basis}."
+    rival = "the adapter it started from" if verdict.started_from else "the base model"
+    return f"{_HEADLINES[verdict.verdict].format(rival)}, {basis}."
 
 
 def _figures(verdict: Verdict) -> Iterator[Line]:
     base, tuned = verdict.base, verdict.tuned
-    rows: dict[str, tuple[float | None, float | None, Interval | None]] = {
-        "score": (base.score, tuned.score, verdict.interval),
-        "loss": (base.loss, tuned.loss, verdict.loss_interval),
-    }
     if verdict.verdict != "not measured":
         yield []
-        yield [(f"{'':7}{'base':>8}{'tuned':>9}{'change':>9}   95% interval", "dim")]
-    for measure in sorted(rows, key=lambda measure: measure != verdict.judged_by):
-        before, after, interval = rows[measure]
-        if before is not None and after is not None:
-            bounds = "{:+.3f} to {:+.3f}".format(*interval) if interval else "needs more tasks"
-            text = f"{measure:7}{before:8.3f} {after:8.3f} {after - before:+8.3f}   {bounds}"
-            yield [(text, "bold" if measure == verdict.judged_by else "")]
-    if verdict.judged_by == "loss":
+        yield [(f"{'':7}{_columns(verdict)}", "dim")]
+    for measure in sorted(get_args(Measure), key=lambda measure: measure != verdict.judged_by):
+        if figures := _compared(verdict, measure):
+            yield [(f"{measure:7}{figures}", "bold" if measure == verdict.judged_by else "")]
+    if verdict.started_from:
+        yield [(f"The run started from {shorten(verdict.started_from, _EXAMPLE_WIDTH)}.", "dim")]
+    if verdict.judged_by == "loss" and base.score is None:
+        yield [("Loss leads because no reply was scored.", "dim")]
+    elif verdict.judged_by == "loss":
         yield [("Loss leads because exact match says little about open-ended answers.", "dim")]
     elif verdict.verdict == "better" and (verdict.loss_difference or 0) > 0:
         yield [("Loss is on the gold answers' wording, which right replies need not use.", "dim")]
@@ -130,6 +130,37 @@ def _figures(verdict: Verdict) -> Iterator[Line]:
     if base.unscored or tuned.unscored:
         counts = f"{base.unscored} before, {tuned.unscored} after"
         yield [(f"Unscored and left out: {counts}. The run's eval/ folder says why.", "yellow")]
+
+
+def _environments(verdict: Verdict) -> Iterator[Line]:
+    if not verdict.environments:
+        return
+    width = max(map(len, ["environment", *verdict.environments])) + 2
+    yield []
+    columns = f"{'tasks':>6}  {'by':5}{_columns(verdict):{_FIGURES_WIDTH}}verdict"
+    yield [(f"{'environment':{width}}{columns}", "dim")]
+    for name, part in verdict.environments.items():
+        figures = f"{part.judged_by:5}{_compared(part, part.judged_by):{_FIGURES_WIDTH - 1}} "
+        yield [
+            (f"{name:{width}}{part.n:6,}  {figures}", ""),
+            (part.verdict, _COLOURS[part.verdict]),
+        ]
+
+
+def _columns(verdict: Verdict) -> str:
+    return (
+        f"{'start' if verdict.started_from else 'base':>8}{'tuned':>9}{'change':>9}   95% interval"
+    )
+
+
+def _compared(judged: Judgement, measure: Measure) -> str:
+    """Empty if it was not measured."""
+    before, after = getattr(judged.base, measure), getattr(judged.tuned, measure)
+    if before is None or after is None:
+        return ""
+    interval = judged.interval if measure == "score" else judged.loss_interval
+    bounds = "{:+.3f} to {:+.3f}".format(*interval) if interval else "needs more tasks"
+    return f"{before:8.3f} {after:8.3f} {after - before:+8.3f}   {bounds}"
 
 
 def _labelled(label: str, text: str, style: str = "") -> Line:

@@ -58,7 +58,8 @@ def rollout_lines(rollout: StoredRollout) -> Iterator[str]:
     if isinstance(rollout.advantage, float):
         notes.append(f"advantage {rollout.advantage:+.3g}")
     notes += ["cut off"] * rollout.truncated
-    yield f"step {rollout.step}, task {shorten(rollout.task)}: {', '.join(notes)}"
+    source = f" of {rollout.environment}" if rollout.environment else ""
+    yield f"step {rollout.step}, task {shorten(rollout.task)}{source}: {', '.join(notes)}"
     asked = (
         rollout.input if _is_chat(rollout.input) else [{"role": "task", "content": rollout.input}]
     )

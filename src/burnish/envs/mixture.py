@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from burnish.config.schema import Config, EnvironmentConfig, section_of
+from burnish.config.schema import Config, section_of
 from burnish.envs.episode import Ending, Fault
 from burnish.envs.host import Host, open_host
 from burnish.envs.loaded import Contents
@@ -16,7 +16,7 @@ from burnish.envs.respondent import Respondent
 from burnish.errors import BurnishError
 from burnish.types import Task
 
-_OWN_KEY = re.compile(rf"\benvironment(?=\.({'|'.join(EnvironmentConfig.model_fields)})\b)")
+_KEY_IN_ADVICE = re.compile(r"\benvironment(?=\.(timeout_seconds|workers)\b)")
 
 Source = tuple[Spec, Contents | None]  # with its contents, if a run has stored them
 
@@ -103,7 +103,7 @@ def named(name: str, text: str) -> str:
 
 def with_own_keys(name: str, text: str) -> str:
     """A member speaks of `environment.workers`, where its user wrote `environments.NAME`."""
-    return _OWN_KEY.sub(section_of(name), text)
+    return _KEY_IN_ADVICE.sub(section_of(name), text)
 
 
 @contextmanager
@@ -114,7 +114,8 @@ def naming_errors(name: str) -> Iterator[None]:
         # Episodes that wait for the same worker are all given the same error.
         if name and not error.cause.startswith(named(name, "")):
             error.cause = named(name, with_own_keys(name, error.cause))
-            error.key, error.mend = with_own_keys(name, error.key), with_own_keys(name, error.mend)
+            error.mend = with_own_keys(name, error.mend)
+            error.key = re.sub(r"^environment\b", section_of(name), error.key)
         raise
 
 

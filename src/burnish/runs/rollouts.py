@@ -25,6 +25,7 @@ class StoredRollout(BaseModel):
     metrics: dict[str, float]
     truncated: bool
     error: str | None
+    environment: str | None = None  # its name, among several
 
 
 def read_rollouts(

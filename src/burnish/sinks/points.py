@@ -34,7 +34,8 @@ class PointReader:
         # Steps are read first, so every score that was written before one of them is seen too.
         for line in self._new_lines(METRICS_FILE):
             self._trained_step, named = line.pop("step"), line.pop("metrics", None) or {}
-            values = _numbers("train", line) | _numbers("metrics", named)
+            values = _numbers("environments", line.pop("environments", None) or {})
+            values |= _numbers("train", line) | _numbers("metrics", named)
             self._waiting.append(Point(self._trained_step, False, values))
         for line in self._new_lines(SCORES_FILE):
             self._waiting.append(Point(line.pop("step"), True, _numbers("eval", line)))

@@ -1,6 +1,6 @@
 """Whether the tuned model is better than the base, from their outcomes on the same tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, median
 from typing import Literal
@@ -32,6 +32,11 @@ class Outcome(BaseModel):
     error: str | None
     environment: str | None = None  # its name, among several
 
+    @property
+    def is_unscored(self) -> bool:
+        """Raw text has no score either, but nothing went wrong with it."""
+        return self.score is None and self.error is not None
+
 
 def mean_of(outcomes: Sequence[Outcome], measure: Measure) -> float | None:
     values = [value for one in outcomes if (value := getattr(one, measure)) is not None]
@@ -55,12 +60,12 @@ class BeforeAndAfter(BaseModel):
     tuned: str
     base_score: float | None
     tuned_score: float | None
+    environment: str | None = None
 
 
-class Verdict(BaseModel):
-    """The result of a run. Differences are tuned minus base, and intervals are at 95%."""
+class Judgement(BaseModel):
+    """Base against tuned on some tasks. Differences are tuned minus base; intervals are at 95%."""
 
-    name: str
     verdict: Literal["better", "worse", "unclear", "not measured"]
     judged_by: Measure
     base: Side
@@ -70,12 +75,19 @@ class Verdict(BaseModel):
     interval: Interval | None
     loss_difference: float | None
     loss_interval: Interval | None
+
+
+class Verdict(Judgement):
+    """The result of a run, on all its held-out tasks and on each named environment's."""
+
+    name: str
     steps: int
     adapter: Path
     adapter_step: int
     examples: list[BeforeAndAfter]
     warnings: list[str]
     started_from: str | None = None  # the adapter that `base` includes
+    environments: dict[str, Judgement] = {}
 
 
 class Comparison:
@@ -115,37 +127,74 @@ def judge(
     adapter_step: int,
     reward_is_a_default: bool,
     warnings: list[str],
+    started_from: str | None = None,
 ) -> Verdict:
-    score, loss = Comparison(base, tuned, "score"), Comparison(base, tuned, "loss")
-    by_loss = loss_leads(base, reward_is_a_default) and loss.count > 0 and score.verdict != "worse"
-
-    def side(outcomes: Sequence[Outcome], score: float | None, loss: float | None) -> Side:
-        unscored = sum(outcome.score is None for outcome in outcomes)
-        truncated = sum(outcome.truncated for outcome in outcomes)
-        return Side(score=score, loss=loss, unscored=unscored, truncated=truncated)
-
+    whole = _judgement(base, tuned, reward_is_a_default)
+    parts = {
+        part: _judgement(_within(part, base), _within(part, tuned), reward_is_a_default)
+        for part in dict.fromkeys(one.environment for one in base)
+        if part
+    }
     return Verdict(
+        **dict(whole),
         name=name,
-        verdict=(loss if by_loss else score).verdict,
-        judged_by="loss" if by_loss else "score",
-        base=side(base, score.base, loss.base),
-        tuned=side(tuned, score.tuned, loss.tuned),
-        n=score.count,
-        difference=score.difference,
-        interval=score.interval,
-        loss_difference=loss.difference,
-        loss_interval=loss.interval,
         steps=steps,
         adapter=adapter,
         adapter_step=adapter_step,
         examples=_examples(base, tuned),
-        warnings=warnings,
+        warnings=[*warnings, *_hidden_setbacks(whole, parts)],
+        started_from=started_from,
+        environments=parts,
+    )
+
+
+def _within(environment: str, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    return [outcome for outcome in outcomes if outcome.environment == environment]
+
+
+def _hidden_setbacks(whole: Judgement, parts: dict[str, Judgement]) -> Iterator[str]:
+    for name, part in parts.items():
+        if whole.verdict == "better" and part.verdict == "worse":
+            before, after = (getattr(side, part.judged_by) for side in (part.base, part.tuned))
+            yield (
+                f"The whole got better, but {name} got worse: its {part.judged_by} went from "
+                f"{before:.3f} to {after:.3f}. Raise environments.{name}.weight."
+            )
+
+
+def _judgement(
+    base: Sequence[Outcome], tuned: Sequence[Outcome], reward_is_a_default: bool
+) -> Judgement:
+    score, loss = Comparison(base, tuned, "score"), Comparison(base, tuned, "loss")
+    by_loss = loss_leads(base, reward_is_a_default) and loss.count > 0 and score.verdict != "worse"
+
+    def side(outcomes: Sequence[Outcome], score: float | None, loss: float | None) -> Side:
+        unscored = sum(outcome.is_unscored for outcome in outcomes)
+        truncated = sum(outcome.truncated for outcome in outcomes)
+        return Side(score=score, loss=loss, unscored=unscored, truncated=truncated)
+
+    return Judgement(
+        verdict=(loss if by_loss else score).verdict,
+        judged_by="loss" if by_loss else "score",
+        base=side(base, score.base, loss.base),
+        tuned=side(tuned, score.tuned, loss.tuned),
+        n=score.count or (loss.count if by_loss else 0),
+        difference=score.difference,
+        interval=score.interval,
+        loss_difference=loss.difference,
+        loss_interval=loss.interval,
     )
 
 
 def loss_leads(base: Sequence[Outcome], reward_is_a_default: bool) -> bool:
+    if mean_of(base, "score") is None and any(map(_is_raw_text, base)):
+        return True
     golds = [outcome.gold for outcome in base if outcome.gold]
     return reward_is_a_default and bool(golds) and is_open_ended(golds)
+
+
+def _is_raw_text(outcome: Outcome) -> bool:
+    return outcome.score is None and outcome.error is None
 
 
 def is_open_ended(golds: Sequence[str]) -> bool:
@@ -160,9 +209,8 @@ def _words(text: str) -> float:
 
 def _examples(base: Sequence[Outcome], tuned: Sequence[Outcome]) -> list[BeforeAndAfter]:
     """Evenly spaced from the largest gain to the largest loss, so that they flatter nobody."""
-    pairs = sorted(
-        zip(base, tuned, strict=True), key=lambda p: (p[0].score or 0) - (p[1].score or 0)
-    )
+    replied = (pair for pair in zip(base, tuned, strict=True) if not _is_raw_text(pair[0]))
+    pairs = sorted(replied, key=lambda pair: (pair[0].score or 0) - (pair[1].score or 0))
     places = {(len(pairs) - 1) * i // (SHOWN_EXAMPLES - 1) for i in range(SHOWN_EXAMPLES)}
     return [
         BeforeAndAfter(
@@ -173,6 +221,7 @@ def _examples(base: Sequence[Outcome], tuned: Sequence[Outcome]) -> list[BeforeA
             tuned=after.reply,
             base_score=before.score,
             tuned_score=after.score,
+            environment=before.environment,
         )
         for place, (before, after) in enumerate(pairs)
         if place in places
