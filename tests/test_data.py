@@ -129,7 +129,7 @@ def test_an_input_that_ends_in_a_reply_beside_an_output_is_a_prefill():
         (b'{"input": ' + b"[" * 100 + b"]" * 100 + b"}", "nested"),
         (b'{"input": ' + b"[" * 100_000, "nested"),
         (b'{"input": "' + b"x" * 10_000_001 + b'"}', "longer than"),
-        (b'{"text": "a"}', "no input column"),
+        (b'{"text": "a", "label": 1}', "no input column"),
         (b'{"input": " ", "output": "b"}', "input is empty"),
         (b'{"input": null, "output": "b"}', "input is empty"),
         (b'{"input": "a"}', "no answer"),

@@ -56,7 +56,7 @@ REPOS = {
         "1.jsonl": b'{"input": "R", "output": "B"}\n',
         "2.jsonl": ROW,
     },
-    "me/broken": {"train.jsonl": ROW + b'{"text": "Q"}\n'},
+    "me/broken": {"train.jsonl": ROW + b'{"words": "Q"}\n'},
     "me/untrainable": {"test.jsonl": ROW},
     "me/script": {"script.py": b"open('ran', 'w')", "train.jsonl": ROW},
     "me/gated": {"train.jsonl": ROW},

@@ -14,6 +14,7 @@ from burnish.checker.repeats import NewHost, Noise, replay
 from burnish.checker.rows import find_conflicts, find_misshapen, find_one_prompt, find_overlap
 from burnish.checker.scores import judge_scores
 from burnish.checker.trials import Bench, Trial
+from burnish.envs.data.raw_text import is_raw
 from burnish.envs.host import Host
 from burnish.envs.loaded import Contents
 from burnish.errors import InputError
@@ -55,6 +56,9 @@ class Check:
     async def _findings(self) -> AsyncIterator[Finding]:
         train, dev = map(self._read, (self.contents.train, self.contents.dev))
         tasks, bench, grpo = [*train, *dev], self._bench, self.algorithm == "grpo"
+        if not tasks:
+            yield not_judged("The rows are raw text, which has no reward. Only sft trains on it.")
+            return
         for finding in find_misshapen(tasks):
             yield finding
             return
@@ -80,7 +84,7 @@ class Check:
             yield finding
 
     def _read(self, tasks: list[Task]) -> list[Task]:
-        rows = self.depth.rows
+        rows, tasks = self.depth.rows, [task for task in tasks if not is_raw(task)]
         return spread(tasks, rows) if rows and len(tasks) > rows else tasks
 
     async def _of_episodes(self, played: Played) -> list[Finding]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from burnish.checker.choosing import distinct, spread
 from burnish.checker.findings import Finding, not_judged
+from burnish.checker.loading import finding_for
 from burnish.config.schema import Config
 from burnish.envs.host import Host
 from burnish.errors import InputError
@@ -30,7 +31,6 @@ async def find_too_long(
         template = ChatTemplate.load(
             source.folder, source.stop_ids(), None, config.thinking, written, source.trusted
         )
-        template.require_chat()
     except InputError as error:
         yield not_judged(f"Token limits were not checked. {error.cause}", error.mend)
         return
@@ -42,14 +42,10 @@ async def find_too_long(
     try:
         split = await preparer.prepare(measured, with_gold=True, gold_must_fit=sft)
     except InputError as error:
-        if error.key in ("model", "chat_template"):  # the episodes have reported the rest
-            yield Finding(
-                check="role-order",
-                severity="fail",
-                message=error.cause,
-                mend=error.mend,
-                task=error.where,
-            )
+        if error.key:  # the episodes have reported the rest
+            is_rejected = bool(error.where) and type(error) is InputError
+            check = "role-order" if is_rejected else "bad-data"
+            yield finding_for(error).model_copy(update={"check": check})
         return
     if split.too_long:
         task, needed = split.too_long[0]

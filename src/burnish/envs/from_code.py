@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.envs.data.dataset import Dataset
+from burnish.envs.data.raw_text import unused_with_raw_text
 from burnish.envs.factory import Factory
 from burnish.envs.foreign import flash
 from burnish.envs.foreign.trl import TrlRewards
@@ -75,6 +76,8 @@ def _from_scorer(
     environment = SingleTurn(lambda split: dataset().tasks(split), score, params.get("system"))
 
     def contents() -> Contents:
+        if dataset().is_raw_text:
+            raise unused_with_raw_text(path.name, where=str(path))
         return contents_of(
             environment,
             str(path),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.envs.data.dataset import Dataset
+from burnish.envs.data.raw_text import unused_with_raw_text
 from burnish.envs.frozen.tasks import SPLITS, stored_tasks, tasks_file
 from burnish.envs.loaded import Contents, LoadedEnvironment, Usage, contents_of
 from burnish.envs.params import DATA_PARAMS, check_text_params
@@ -62,7 +63,7 @@ def _with_stock_reward(
             mend=suggest(name, STOCK_REWARDS),
         )
     dataset = cache(lambda: read_columns(params.get("input"), params.get("output")))
-    answers = cache(lambda: _checked_answers(dataset(), name))
+    answers = cache(lambda: [] if dataset().is_raw_text else _checked_answers(dataset(), name))
     # 'math' runs in workers, and all but one of them can score without reading the data.
     environment = _scored(
         lambda split: dataset().tasks(split), () if name == "math" else answers(), params
@@ -70,11 +71,15 @@ def _with_stock_reward(
 
     @cache
     def contents() -> Contents:
+        if dataset().is_raw_text:
+            for param in params:
+                raise unused_with_raw_text(f"params.{param}", key=f"environment.params.{param}")
         gold = answers()
+        kind = "as raw text" if dataset().is_raw_text else f"scored by the {name!r} reward"
         return contents_of(
             environment,
             str(source),
-            f"{dataset().describe()}, scored by the {name!r} reward",
+            f"{dataset().describe()}, {kind}",
             system=environment.system,
             reward_chosen=chosen,
             warnings=[*dataset().warnings(), *([] if chosen else _better_rewards(source, gold))],

@@ -25,6 +25,8 @@ from burnish.types import (
     Turn,
 )
 
+RAW_TEXT = "text"  # the role of a lone message that is no conversation, and takes no template
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -114,6 +116,9 @@ class ChatTemplate:
         history: Sequence[Exchange] = (),
     ) -> Prompt:
         """The context for the next reply, which continues a last message from the assistant."""
+        if messages[0]["role"] == RAW_TEXT:
+            start = self.raw_turn(messages[0]["content"]).prompt
+            return Prompt(self.decode(start), start)
         prefill = prefill_of(messages)
         text = self._renderer.prompt(messages if prefill is None else messages[:-1], tools)
         gap = self._renderer.gap
@@ -171,6 +176,15 @@ class ChatTemplate:
         splits_cleanly = ids[: len(prompt.ids)] == prompt.ids
         tokens = ids[len(prompt.ids) :] if splits_cleanly else self._tokens.encode_rest(text)
         return Turn(prompt.ids, Sample(tokens), spell_out(reply))
+
+    def raw_turn(self, text: str) -> Turn:
+        """All of a text is trained, with the end token, but for what nothing comes before."""
+        end = self.tokenizer.eos_token_id
+        if end is None and not self.stop_ids:
+            cause, mend = "The model has no end token.", "Set eos_token in tokenizer_config.json."
+            raise InputError(cause, key="model", mend=mend)
+        ids = self._tokens.beginning + self._tokens.encode(self._tokens.defuse(text))
+        return Turn(ids[:1], Sample((*ids[1:], self.stop_ids[0] if end is None else end)), text)
 
     def _still_holds(self, earlier: Exchange, text: str, messages: Sequence[Message]) -> int:
         """How much of `text` the exchange's ids stand for: 0 if anyone has rewritten it.

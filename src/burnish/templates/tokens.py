@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 from burnish.types import CLOSE_THINKING, OPEN_THINKING, Ids
@@ -40,6 +41,12 @@ class Tokens:
             if ids[: len(head)] == head:
                 break
         return ids[len(head) :]
+
+    @cached_property
+    def beginning(self) -> Ids:
+        """The BOS, if the tokenizer opens a text with one."""
+        first = self._tokenizer.encode("a")[0]
+        return (first,) if first == self._tokenizer.bos_token_id else ()
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))

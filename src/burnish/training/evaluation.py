@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from burnish.envs.data.raw_text import is_raw
 from burnish.envs.host import Host
 from burnish.training.problems import Problem
 from burnish.training.rollouts import Player, play
 from burnish.training.verdict import Outcome
-from burnish.types import Example
+from burnish.types import Example, Rollout
 
 if TYPE_CHECKING:
     from burnish.learner.learner import Learner
@@ -22,7 +23,9 @@ async def evaluate(
     seed: int,
 ) -> list[Outcome]:
     """Base and tuned model get the same seed, so that chance favours neither."""
-    groups = await play(host, player, [problem.task for problem in problems], 1, seed)
+    asked = [problem.task for problem in problems if not is_raw(problem.task)]
+    groups = iter(await play(host, player, asked, 1, seed))
+    rollouts = [Rollout(p.task, ()) if is_raw(p.task) else next(groups)[0] for p in problems]
     golds = [Example(problem.gold) for problem in problems if problem.gold]
     losses = (-fmean(logprobs) for logprobs in learner.logprobs(golds, player.adapter))
     return [
@@ -37,7 +40,7 @@ async def evaluate(
             loss=next(losses) if problem.gold else None,
             error=rollout.error,
         )
-        for problem, (rollout,) in zip(problems, groups, strict=True)
+        for problem, rollout in zip(problems, rollouts, strict=True)
     ]
 
 

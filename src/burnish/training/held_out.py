@@ -67,7 +67,7 @@ class HeldOut:
         means = {"score": mean_of(outcomes, "score"), "loss": mean_of(outcomes, "loss")}
         figures = [f"{measure} {mean:.3f}" for measure, mean in means.items() if mean is not None]
         self.say(f"Held-out, {label}: {', '.join(figures) or 'nothing was scored'}")
-        unscored = [outcome for outcome in outcomes if outcome.score is None]
+        unscored = [outcome for outcome in outcomes if outcome.error is not None]
         if unscored:
             count = f"{len(unscored)} held-out episode(s) were not scored"
             self.say(f"warning: {count}. Task {unscored[0].task}:\n{unscored[0].error}")
@@ -97,7 +97,7 @@ class HeldOut:
 
         def merit(one: Record) -> tuple[float, float]:
             loss = math.inf if one["loss"] is None else one["loss"]
-            return 0 if by_loss else one["score"], -loss if is_sft else 0
+            return 0 if by_loss else one["score"] or 0, -loss if is_sft else 0
 
         earlier = [one for one in self._scores() if one["best"]]
         return all(merit(means) > merit(one) for one in earlier)

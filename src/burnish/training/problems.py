@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
+from burnish.envs.data.raw_text import is_raw
 from burnish.envs.episode import Fault, Question
 from burnish.envs.gold import gold_transcript, own_messages
 from burnish.envs.host import Host
 from burnish.envs.scripted import questions_for
 from burnish.errors import InputError
 from burnish.messages import continuation, is_recorded
-from burnish.templates.chat import ChatTemplate
+from burnish.templates.chat import RAW_TEXT, ChatTemplate
 from burnish.types import Message, Rollout, Task, Turn, as_text, join_turns
 
 _AT_ONCE = 64
@@ -27,7 +28,7 @@ class Problem:
 
     @property
     def answer(self) -> str | None:
-        return join_turns(self.answers) if self.gold else None
+        return join_turns(self.answers or self.gold.turns) if self.gold else None
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Preparer:
     ) -> Split:
         """With `dropped`, an earlier choice is repeated, whatever the environment says now."""
         split = Split()
-        self.template.require_chat()
+        self._check_kinds(tasks, is_sft=gold_must_fit)
         for start in range(0, len(tasks), _AT_ONCE):
             self.on_progress()
             batch = tasks[start : start + _AT_ONCE]
@@ -83,7 +84,19 @@ class Preparer:
                 raise unplayable(*split.faults[0])
         return split
 
+    def _check_kinds(self, tasks: Sequence[Task], is_sft: bool) -> None:
+        if not is_sft and (raw := next(filter(is_raw, tasks), None)):
+            raise InputError(
+                f"Rows of raw text, such as {raw.where}, give the model nothing to reply to.",
+                key="algorithm",
+                mend='Use "sft", or make them prompts with params = { input = "text" }.',
+            )
+        if not all(map(is_raw, tasks)):
+            self.template.require_chat()
+
     async def _listen(self, task: Task, gold: list[Message]) -> tuple[list[Question], Fault | None]:
+        if is_raw(task):
+            return [Question([{"role": RAW_TEXT, "content": task.input}], [])], None
         replies = [] if is_recorded(gold) else gold[: self.max_turns]
         return await questions_for(self.host, task, replies)
 
@@ -91,6 +104,9 @@ class Preparer:
         self, task: Task, asked: list[Question], gold: list[Message], must_fit: bool
     ) -> tuple[Problem, int]:
         """With the tokens that it needs."""
+        if is_raw(task):
+            turn = self.template.raw_turn(as_text(task.input))
+            return Problem(task, asked[0], len(turn.prompt), Rollout(task, (turn,))), len(turn.ids)
         opening, answers = asked[0], list(self._answers(asked, gold))
         if answers and not is_recorded(gold) and gold[0].get("weight", 1):
             prompt = answers[0].prompt

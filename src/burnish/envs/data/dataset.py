@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from burnish.envs.data import hub
 from burnish.envs.data.folder import data_files, split_files
 from burnish.envs.data.names import Columns, fold, split_named
 from burnish.envs.data.parquet import name_labels
+from burnish.envs.data.raw_text import check_unmixed, holds_raw_text, is_raw, raw_task
 from burnish.envs.data.reading import Reading
 from burnish.envs.data.records import read_records
 from burnish.envs.data.rows import to_task
@@ -59,6 +61,10 @@ class Dataset:
     def describe(self) -> str:
         return self._description
 
+    @property
+    def is_raw_text(self) -> bool:
+        return is_raw(self.splits["train"][0])
+
     def warnings(self) -> Iterator[str]:
         """What the user may expect to be read or shown to the model otherwise than it is."""
         yield from self._notes
@@ -77,10 +83,15 @@ class Dataset:
         tasks = self.splits.setdefault(split, [])
         columns = reading.columns
         for number, row in read_records(reading):
-            place = reading.place(number)
+            place, id_ = reading.place(number), f"{name}:{number}"
             name_labels(labels, row)
             try:
-                tasks.append(to_task(row, f"{name}:{number}", columns.input, columns.output, place))
+                if not holds_raw_text(row, columns):
+                    tasks.append(to_task(row, id_, columns.input, columns.output, place))
+                elif task := raw_task(row, id_, place):
+                    tasks.append(task)
+                else:
+                    reading.note("blank", number, "Rows of blank text, like this, are left out.")
             except InputError as error:
                 error.where = place
                 raise
@@ -94,6 +105,7 @@ class Dataset:
             self._notes.append(f"Only train, dev and test {kind} are read, not {listed}.")
 
     def _with_dev(self) -> "Dataset":
+        check_unmixed(chain(*self.splits.values()))
         if "dev" not in self.splits:
             self.splits["train"], self.splits["dev"] = hold_out(self.splits["train"])
         return self

@@ -103,7 +103,9 @@ def _read_prompt(row: _Row, column: str | None) -> tuple[Prompt, str]:
         raise InputError(
             f"The row has no input column. It has: {shorten(', '.join(row)) or 'nothing'}.",
             mend="Call it input, prompt, question, instruction or messages; or name your columns "
-            'with params = { input = "…", output = "…" }.',
+            'with params = { input = "…", output = "…" }.'
+            + " To train on raw text, keep only the text column."
+            * bool(row.find("text")),
         )
     for key in present:
         if not _is_filled(row[key]):

@@ -43,7 +43,10 @@ def find_header(lines: Sequence[Line], columns: Columns) -> Header | None:
         if width > widest_above or recognised > 1:
             headers.append(Header(number, cells, recognised, lines[:index]))
         widest_above = max(widest_above, width)
-    return max(headers, key=lambda header: header.rank, default=None)
+    best = max(headers, key=lambda header: header.rank, default=None)
+    if best and not best.recognised and [fold(str(cell)) for cell in headers[0].cells] == ["text"]:
+        return headers[0]  # raw text, which is full of separators
+    return best
 
 
 def name_cells(reading: Reading, header: Header, lines: Iterable[Line]) -> Records:
