@@ -118,7 +118,7 @@ def edit_model(project, **changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' model"),
+        ({"model_type": "gpt2"}, "does not implement gpt2"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -143,7 +143,7 @@ def edit_model(project, **changes):
 )
 def test_a_model_that_the_decoder_cannot_honour(project, changes, cause):
     edit_model(project, **changes)
-    refused(project, cause)
+    refused(project, cause, overrides={"compute.backend": "tuned"})
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,28 @@
-"""Tiny random models of every tuned architecture, and transformers + PEFT as their reference."""
+"""Tiny random models of every kind, and transformers + PEFT as their reference."""
 
 import asyncio
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
-from burnish.model.architecture import Architecture
-from burnish.model.hardware import Placement
+from burnish.config.schema import ComputeConfig
+from burnish.images import image_inputs, with_placeholders
+from burnish.model.backend import Backend
+from burnish.model.blueprint import Blueprint
+from burnish.model.hardware import Placement, Shape
 from burnish.model.lora import Adapter
 from burnish.model.memory import Compute
 from burnish.model.source import ModelSource
-from burnish.model.tuned import TunedModel
 from burnish.templates.chat import ChatTemplate
 from burnish.types import Example, Rollout, Sample, Task, Turn
 
@@ -73,6 +81,65 @@ ARCHITECTURES = {
 }
 
 
+IMAGE, IMAGE_START = VOCABULARY - 1, VOCABULARY - 2  # the placeholder, and what comes before it
+_HYBRID = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    **rope("default", partial_rotary_factor=0.5, mrope_section=[2, 1, 1]),
+}
+_GEMMA = {
+    "head_dim": 8,
+    "query_pre_attn_scalar": 8,
+    "sliding_window": 7,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4, "initializer_range": 0.2}
+_SIGLIP = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+_QWEN_TOWER = {**_TOWER, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_IDS = {"image_token_id": IMAGE, "vision_start_token_id": IMAGE_START}
+
+GENERAL = {
+    "gpt2": ("gpt2", {}),
+    "qwen3.5": ("qwen3_5_text", _HYBRID),
+    "qwen3-moe": ("qwen3_moe", {**_EXPERTS, "moe_intermediate_size": 16}),
+    "mixtral": ("mixtral", {**_EXPERTS, "sliding_window": 9, "router_jitter_noise": 0.1}),
+    "gemma2": ("gemma2", {**_GEMMA, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", _GEMMA),
+}
+# The language model's settings, and then those of the whole.
+SEEING = {
+    "smolvlm": (
+        "idefics3",
+        {"model_type": "llama", "pad_token_id": OTHER_END},
+        {"vision_config": _SIGLIP, "image_token_id": IMAGE, "pad_token_id": OTHER_END},
+    ),
+    "qwen3.5-vl": (
+        "qwen3_5",
+        _HYBRID,
+        {"vision_config": {**_QWEN_TOWER, "num_position_embeddings": 16}, **_QWEN_IDS},
+    ),
+    "qwen2.5-vl": (
+        "qwen2_5_vl",
+        rope("default", mrope_section=[2, 1, 1]),
+        {"vision_config": {**_QWEN_TOWER, "fullatt_block_indexes": [0]}, **_QWEN_IDS},
+    ),
+    "gemma3-vl": (
+        "gemma3",
+        _GEMMA,
+        {"vision_config": _SIGLIP, "image_token_index": IMAGE, "mm_tokens_per_image": 4},
+    ),
+}
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 def make_tokenizer(template=CHATML):
     """Bytes and a few merges. It adds a BOS when asked to, and pads with its end token."""
     pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in MERGES]
@@ -94,7 +161,7 @@ def make_tokenizer(template=CHATML):
 
 
 def save_model(folder, name="smollm2", **changes):
-    family, settings = ARCHITECTURES[name]
+    family, settings, *whole = (ARCHITECTURES | GENERAL | SEEING).get(name, (name, {}))
     defaults = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,
@@ -108,11 +175,14 @@ def save_model(folder, name="smollm2", **changes):
         "eos_token_id": END,
     }
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **defaults | settings | changes)
-    model = AutoModelForCausalLM.from_config(config)
+    settings = copy.deepcopy(defaults | settings | changes)
+    if whole:
+        settings = {"text_config": settings, **copy.deepcopy(whole[0])}
+    config = AutoConfig.for_model(family, **settings)
+    model = auto_class(config).from_config(config)
     with torch.no_grad():  # zero biases and unit norms would hide mistakes in either
         for weight in model.parameters():
-            if weight.ndim == 1:
+            if weight.ndim == 1 or not weight.any():
                 weight += 0.2 * torch.randn_like(weight)
     sharded = family in ("qwen2", "mistral")
     model.save_pretrained(folder, max_shard_size="40KB" if sharded else "1GB")
@@ -123,17 +193,18 @@ def save_model(folder, name="smollm2", **changes):
 @dataclass
 class Loaded:
     source: ModelSource
-    shape: Architecture
-    model: TunedModel
+    shape: Shape
+    model: Backend
     template: ChatTemplate
     placement: Placement
 
     @classmethod
-    def of(cls, model, kernel="plain", dtype="float32", device="cpu"):
-        source = ModelSource.find(str(model))
-        shape, placement = Architecture.read(source), Placement(device, dtype, kernel)
+    def of(cls, model, kernel="plain", dtype="float32", device="cpu", trusted=False, **compute):
+        source = ModelSource.find(str(model), trusted=trusted)
+        blueprint = Blueprint.read(source, ComputeConfig(**compute))
+        placement = Placement(device, dtype, kernel)
         template = ChatTemplate.load(source.folder, source.stop_ids())
-        return cls(source, shape, TunedModel(source, shape, placement), template, placement)
+        return cls(source, blueprint.shape, blueprint.load(placement), template, placement)
 
     def compute(self, budget=4096, checkpointing=False, cache=100_000, sequences=64):
         return Compute(self.placement, budget, checkpointing, cache, sequences, 0)
@@ -150,18 +221,31 @@ class Loaded:
         return replace(fresh, weights=weights)
 
     def reference(self, adapter=None, folder=None):
-        model = AutoModelForCausalLM.from_pretrained(
-            self.source.folder, dtype=torch.float32, attn_implementation="eager"
+        trust = {"trust_remote_code": self.source.trusted}
+        model = auto_class(AutoConfig.from_pretrained(self.source.folder, **trust)).from_pretrained(
+            self.source.folder,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            use_kernels=False,
+            **trust,
         )
         if adapter is None:
             return model
         adapter.save(folder, self.source)
-        return PeftModel.from_pretrained(model, folder, is_trainable=True)
+        return PeftModel.from_pretrained(model, folder, is_trainable=True).eval()
+
+
+def reference_logits(reference, ids):
+    plain, inputs = torch.tensor([with_placeholders(ids)]), image_inputs(ids)
+    marks = {"gemma3": "token_type_ids", "idefics3": None}
+    if inputs and (name := marks.get(reference.config.model_type, "mm_token_type_ids")):
+        inputs[name] = (plain == IMAGE).long()
+    return reference(input_ids=plain, **inputs).logits[0]
 
 
 def reference_logprobs(reference, turn):
     """One sequence, alone, with full logits."""
-    logits = reference(torch.tensor([turn.ids])).logits[0, len(turn.prompt) - 1 : -1]
+    logits = reference_logits(reference, turn.ids)[len(turn.prompt) - 1 : -1]
     barred = torch.zeros_like(logits, dtype=torch.bool)
     barred[: turn.sampling.min_tokens, list(turn.sampling.stop_ids)] = True
     logits = logits.masked_fill(barred, -torch.inf) / (turn.sampling.temperature or 1)

@@ -1,4 +1,4 @@
-"""The shape of a dense Llama-family decoder, read from its config. The rest is refused."""
+"""The shape of a dense Llama-family decoder, read from its config. For the tuned decoder."""
 
 import re
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from burnish.errors import InputError, shorten
+from burnish.model.general.building import read_config
 from burnish.model.source import ModelSource
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -54,14 +54,13 @@ class Architecture:
 
     @classmethod
     def read(cls, source: ModelSource) -> "Architecture":
-        config = _load_config(source)
-        for feature in _unimplemented(config, source.read_json("config.json")):
+        if feature := obstacle(source):
             raise InputError(
-                f"The tuned decoder does not implement {shorten(feature)}, which {source.id} uses.",
-                key="model",
-                mend="Choose a plain, unquantised Llama, SmolLM2, Qwen2, Qwen3 or Mistral model. "
-                "If the key is a leftover, delete it from config.json in a local copy.",
+                f"The tuned decoder does not implement {feature}, which {source.id} uses.",
+                key="compute.backend",
+                mend="Remove compute.backend, so that the general backend runs this model.",
             )
+        config = read_config(source)
         head_width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
@@ -121,28 +120,12 @@ class Architecture:
         return self.layers * block + self.vocabulary * self.width * (1 if self.tied_head else 2)
 
 
-def _load_config(source: ModelSource) -> Any:
-    family = source.read_json("config.json").get("model_type")
-    if family is None:
-        raise InputError(
-            f"{source.id} is not a transformers model: it has no config.json with a model_type.",
-            key="model",
-            mend="Name a whole model, not an adapter or a GGUF file.",
-        )
-    if family not in FAMILIES:
-        raise InputError(
-            f"{source.id} is a {shorten(family)!r} model, which this version cannot train.",
-            key="model",
-            mend="Choose a Llama, SmolLM2, Qwen2, Qwen3 or Mistral model.",
-        )
-    try:
-        return AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise many kinds
-        raise InputError(
-            f"transformers rejects the model's config: {shorten(error, 200)}",
-            where=str(source.folder / "config.json"),
-            mend="Correct the file, or download the model again.",
-        ) from None
+def obstacle(source: ModelSource) -> str | None:
+    """What this model uses that the tuned decoder does not implement."""
+    config = read_config(source)
+    if config.model_type not in FAMILIES:
+        return shorten(config.model_type)
+    return next(map(shorten, _unimplemented(config, source.read_json("config.json"))), None)
 
 
 def _unimplemented(config: Any, written: dict[str, Any]) -> Iterator[str]:

@@ -33,6 +33,7 @@ class Backend(Protocol):
     dtype: torch.dtype
     vocabulary: int
     max_context: int
+    shares_prefixes: bool  # if not, a forest costs as much as its leaves' whole sequences
 
     def hidden(
         self, forest: Forest, at: Sequence[int], adapter: Adapter | None, checkpointing: bool

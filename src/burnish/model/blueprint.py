@@ -3,11 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError, shorten, suggest
-from burnish.model.architecture import Architecture
+from burnish.model.architecture import Architecture, obstacle
 from burnish.model.backend import Backend
-from burnish.model.hardware import Placement
+from burnish.model.general.building import build
+from burnish.model.general.model import GeneralModel
+from burnish.model.general.outline import Outline
+from burnish.model.hardware import Placement, Shape
 from burnish.model.lora import Shapes
 from burnish.model.source import ModelSource
 from burnish.model.tuned import TunedModel, check_weights
@@ -16,15 +21,26 @@ from burnish.model.tuned import TunedModel, check_weights
 @dataclass(frozen=True)
 class Blueprint:
     source: ModelSource
-    shape: Architecture
+    shape: Shape
     backend: str
     reason: str  # for that backend
     quantization: str | None
 
     @classmethod
     def read(cls, source: ModelSource, wanted: ComputeConfig) -> "Blueprint":
-        shape = Architecture.read(source)
-        return cls(source, shape, "tuned", f"it implements {shape.family}", wanted.quantization)
+        if wanted.backend != "tuned" and (feature := obstacle(source)):
+            reason = f"the tuned decoder does not implement {feature}"
+        elif wanted.backend == "general":
+            reason = "compute.backend asks for it"
+        else:
+            shape = Architecture.read(source)
+            return cls(source, shape, "tuned", f"it implements {shape.family}", wanted.quantization)
+        outline = Outline.read(source)
+        if outline.expert_numbers:
+            reason += f"; its experts are not adapted{' or quantised' * bool(wanted.quantization)}"
+        if source.read_json("config.json").get("auto_map"):
+            reason += f"; the model's own code is {'run' if source.trusted else 'not run'}"
+        return cls(source, outline, "general", reason, wanted.quantization)
 
     def adapted(self, targets: Sequence[str] | None) -> Shapes:
         """The layers whose names end in one of `targets`, or all that LoRA can adapt."""
@@ -44,9 +60,14 @@ class Blueprint:
 
     def check_weights(self) -> None:
         """Fetches the weights, and checks their names and shapes without loading them."""
-        check_weights(self.source, self.shape)
+        if isinstance(self.shape, Outline):
+            build(self.source, torch.float32, "meta")
+        else:
+            check_weights(self.source, self.shape)
 
     def load(self, placement: Placement, on_progress: Callable[[], None] = lambda: None) -> Backend:
+        if isinstance(self.shape, Outline):
+            return GeneralModel(self.source, self.shape, placement, on_progress, self.quantization)
         return TunedModel(self.source, self.shape, placement, on_progress, self.quantization)
 
 

@@ -16,7 +16,10 @@ import torch
 from burnish.caching import cache_folder
 from burnish.errors import InputError
 from burnish.model.architecture import Architecture
+from burnish.model.general.outline import Outline
 from burnish.model.kernels import KERNELS
+
+Shape = Architecture | Outline
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _BFLOAT16_HANDICAP = 1.25  # it must be clearly faster to be worth its rounding
@@ -55,8 +58,13 @@ def pick_device(wanted: str) -> str:
     return present[0] if wanted == "auto" else wanted
 
 
-def rank_placements(shape: Architecture, device: str, dtype: str, kernel: str) -> list[Placement]:
-    """The ways to run this model that the settings allow, fastest first."""
+def rank_placements(
+    shape: Shape, device: str, dtype: str, kernel: str, least_bytes: int = 0
+) -> list[Placement]:
+    """The ways to run this model that the settings allow, fastest first.
+
+    Nothing is measured for a model whose `least_bytes` are about to be refused.
+    """
     device = pick_device(device)
     allowed = [
         Placement(device, dtype_name, kernel_name)
@@ -72,8 +80,7 @@ def rank_placements(shape: Architecture, device: str, dtype: str, kernel: str) -
             key="compute.dtype" if kernel == "auto" else "compute.kernel",
             mend="Set both to 'auto'.",
         )
-    too_large = shape.parameters * torch.bfloat16.itemsize > free_memory(device)
-    if len(allowed) == 1 or too_large:  # which is about to be refused, and should be so quickly
+    if len(allowed) == 1 or least_bytes > free_memory(device):
         return allowed
 
     def cost(placement: Placement) -> float:
@@ -83,14 +90,14 @@ def rank_placements(shape: Architecture, device: str, dtype: str, kernel: str) -
     return sorted(allowed, key=cost)
 
 
-def operations_per_second(shape: Architecture, placement: Placement) -> float:
+def operations_per_second(shape: Shape, placement: Placement) -> float:
     """As measured on one of the model's matrices."""
     outputs, inputs = probe = _probe(shape)
     rows = _SAMPLED_ROWS + 2 * _trained_rows(placement.device)
     return 2 * rows * outputs * inputs / _cached_seconds(placement, probe)
 
 
-def _probe(shape: Architecture) -> tuple[int, int]:
+def _probe(shape: Shape) -> tuple[int, int]:
     return sorted([_SMALLEST_PROBE, (2 * shape.mlp_width, shape.width), _LARGEST_PROBE])[1]
 
 

@@ -5,14 +5,20 @@ from dataclasses import dataclass
 
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError
-from burnish.model.architecture import Architecture
 from burnish.model.attention import MAX_KEPT_KEYS
 from burnish.model.blueprint import Blueprint
-from burnish.model.hardware import Placement, free_memory, rank_placements
+from burnish.model.general.outline import Outline
+from burnish.model.general.vision import REMEMBERED_BYTES
+from burnish.model.hardware import DTYPES, Placement, Shape, free_memory, rank_placements
 from burnish.model.kernels import KERNELS
 
 _MIN_TOKEN_BUDGET = 256
 _WORKSPACE_BYTES = 300_000_000  # a chunk of logits, and the libraries' scratch space
+_VISION_WORKSPACE_BYTES = 1_000_000_000  # a vision tower's pass over one prompt's images
+_QUANTISED_BYTES = {"8bit": 1.07, "4bit": 0.57}  # for each weight, with its share of the scales
+# What a recurrent layer keeps of a token for the backward pass, and of a row while sampling.
+_SCAN_WIDTHS, _STATE_WIDTHS = 40, 256
+_MAX_SEQUENCES = {"cpu": 64, "accelerator": 256}
 _MAX_CACHE_TOKENS = {"cpu": 16_384, "accelerator": 262_144}
 # Larger micro-batches make a CPU no faster.
 _TOKEN_BUDGET = {"cpu": 768, "accelerator": 16_384}
@@ -42,29 +48,39 @@ def plan_compute(
     `longest` is in tokens. `trained` counts the adapter's numbers, and is None if nothing trains.
     A model `beside` it is loaded in the same way, and only runs forward.
     """
-    shape = model.shape
-    placements = rank_placements(shape, wanted.device, wanted.dtype, wanted.kernel)
+    shape, kernel = model.shape, _kernel(model, wanted.kernel)
+    least = _weight_bytes(model, DTYPES["bfloat16"].itemsize)
+    placements = rank_placements(shape, wanted.device, wanted.dtype, kernel, least)
     device = placements[0].device
     kind = "cpu" if device == "cpu" else "accelerator"
     free = free_memory(device)
-    needs = []
+    needs, helds = [], []
     for placement in placements:
-        held = _held_bytes(shape, placement, trained)
-        held += _held_bytes(beside.shape, placement, None) if beside else 0
-        per_cached_token = _cache_bytes_per_token(shape)
+        held = _held_bytes(model, placement, trained)
+        held += _held_bytes(beside, placement, None) if beside else 0
+        helds.append(held)
+        per_cached_token = _cache_bytes_per_token(shape, placement)
+        per_row = longest * per_cached_token + _state_bytes_per_row(shape)
         for budget, checkpointing in _learner_settings(wanted, _TOKEN_BUDGET[kind]):
             tokens = max(budget, longest) if trained else budget
-            activations = tokens * _activation_bytes(shape, placement, checkpointing or not trained)
-            needs.append(held + max(activations, longest * per_cached_token))
+            per_token = _activation_bytes(shape, placement, checkpointing or not trained, longest)
+            per_token += _activation_bytes(beside.shape, placement, True, longest) if beside else 0
+            needs.append(held + max(tokens * per_token, per_row, _loading_bytes(model, placement)))
             if needs[-1] <= free:
-                cache = min(_MAX_CACHE_TOKENS[kind], (free - held) // 2 // per_cached_token)
-                sequences = 64 if kind == "cpu" else 256
+                spare = (free - held) // 2
+                cache = min(_MAX_CACHE_TOKENS[kind], spare // per_cached_token)
+                sequences = _MAX_SEQUENCES[kind]
+                # There, every row holds its own copy of its prompt.
+                while isinstance(shape, Outline) and sequences > max(1, spare // per_row):
+                    sequences //= 2
                 return Compute(placement, budget, checkpointing, cache, sequences, needs[-1])
-    if min(_held_bytes(shape, placement, trained) for placement in placements) < free:
+    if min(helds) < free:
         mend = "Lower max_context_tokens or max_completion_tokens, or use a smaller model."
+    elif model.quantization != "4bit":
+        mend = 'Use a smaller model, compute.quantization = "4bit", or a machine with more memory.'
     else:
         mend = "Use a smaller model, or a machine with more memory."
-    if wanted.model_fields_set - {"device", "backend", "processes"}:
+    if wanted.model_fields_set - {"device", "backend", "processes", "quantization"}:
         mend += " Settings left out of [compute] are chosen to fit."
     raise InputError(
         f"The model ({shape.parameters / 1e9:,.1f} billion parameters, up to {longest:,} tokens) "
@@ -84,24 +100,78 @@ def _learner_settings(wanted: ComputeConfig, budget: int) -> Iterator[tuple[int,
             yield size, checkpointing
 
 
-def _held_bytes(shape: Architecture, placement: Placement, trained: int | None) -> int:
-    copies = KERNELS[placement.kernel].weight_copies
-    embedding = shape.vocabulary * shape.width if shape.tied_head and copies > 1 else 0
-    weights = shape.parameters * (copies if trained else 1) + embedding
+def _kernel(model: Blueprint, wanted: str) -> str:
+    if model.backend == "tuned" and not model.quantization:
+        return wanted
+    if wanted not in ("auto", "plain"):
+        user = "quantised weights" if model.quantization else "the general backend"
+        raise InputError(
+            f"The {wanted} kernel cannot be used with {user}.",
+            key="compute.kernel",
+            mend="Remove the key.",
+        )
+    return "plain"
+
+
+def _weight_bytes(model: Blueprint, itemsize: int) -> int:
+    if not model.quantization:
+        return model.shape.parameters * itemsize
+    sizes = [outputs * inputs for outputs, inputs in model.shape.linear_shapes.values()]
+    # A product may unpack its weight. The tuned decoder's products span two of the largest.
+    plain = model.shape.parameters - sum(sizes) + 4 * max(sizes)
+    return plain * itemsize + int(sum(sizes) * _QUANTISED_BYTES[model.quantization])
+
+
+def _loading_bytes(model: Blueprint, placement: Placement) -> int:
+    """transformers widens all the weights before any is quantised, and does so on the CPU."""
+    widened = (model.backend, placement.device, placement.dtype) == ("general", "cpu", "float32")
+    return max(0, 4 * model.shape.parameters - _weight_bytes(model, 4)) if widened else 0
+
+
+def _held_bytes(model: Blueprint, placement: Placement, trained: int | None) -> int:
+    shape, itemsize = model.shape, placement.torch_dtype.itemsize
+    weights = _weight_bytes(model, itemsize)
+    if isinstance(shape, Outline):
+        weights += REMEMBERED_BYTES + _VISION_WORKSPACE_BYTES if shape.sees_images else 0
+    elif (copies := KERNELS[placement.kernel].weight_copies) > 1:
+        embedding = shape.vocabulary * shape.width * itemsize if shape.tied_head else 0
+        weights = weights * (copies if trained else 1) + embedding
     # Weights, gradients, two moments, two snapshots, and the fused copies with their gradients.
-    return weights * placement.torch_dtype.itemsize + (trained or 0) * 4 * 8 + _WORKSPACE_BYTES
+    return weights + (trained or 0) * 4 * 8 + _WORKSPACE_BYTES
 
 
-def _activation_bytes(shape: Architecture, placement: Placement, checkpointing: bool) -> int:
+def _activation_bytes(shape: Shape, placement: Placement, checkpointing: bool, longest: int) -> int:
     """For each token: what the backward pass keeps, and half as much again for fragmentation."""
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_width + shape.heads * MAX_KEPT_KEYS
-    numbers = 4 * shape.width + attention + 3 * shape.mlp_width
-    layer = numbers * placement.torch_dtype.itemsize * 3 // 2
+    if isinstance(shape, Outline):
+        layer = _general_layer_bytes(shape, placement.torch_dtype.itemsize, longest) * 3 // 2
+    else:
+        keys = 2 * (shape.heads + shape.kv_heads) * shape.head_width + shape.heads * MAX_KEPT_KEYS
+        numbers = 4 * shape.width + keys + 3 * shape.mlp_width
+        layer = numbers * placement.torch_dtype.itemsize * 3 // 2
     if checkpointing:
         return shape.layers * shape.width * 4 + 2 * layer
     return (shape.layers + 1) * layer
 
 
-def _cache_bytes_per_token(shape: Architecture) -> int:
-    """In float32: once in the prefix pool, and twice in the batch, which is copied as it grows."""
+def _general_layer_bytes(shape: Outline, itemsize: int, longest: int) -> int:
+    """Norms, LoRA's inputs, attention scores and recurrent scans are kept in float32."""
+    outputs, inputs = map(sum, zip(*shape.linear_shapes.values(), strict=True))
+    scans = shape.recurrent_layers * shape.width * _SCAN_WIDTHS
+    shared_out = (outputs + 2 * shape.expert_numbers) * itemsize + (inputs + scans) * 4
+    scores = 2 * shape.heads * longest if shape.keeps_scores else longest
+    return shared_out // shape.layers + (4 * shape.width + scores) * 4
+
+
+def _cache_bytes_per_token(shape: Shape, placement: Placement) -> int:
+    if isinstance(shape, Outline):  # and half as much again, since it is copied as it grows
+        return max(1, shape.cached_numbers * placement.torch_dtype.itemsize * 3 // 2)
+    # In float32: once in the prefix pool, and twice in the batch, which is copied as it grows.
     return 2 * shape.layers * shape.kv_heads * shape.head_width * 4 * 3
+
+
+def _state_bytes_per_row(shape: Shape) -> int:
+    return (
+        shape.recurrent_layers * shape.width * _STATE_WIDTHS * 4
+        if isinstance(shape, Outline)
+        else 0
+    )

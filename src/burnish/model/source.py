@@ -23,12 +23,12 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
     "vocab.json",
     "merges.txt",
 ]
+# These count towards a folder's digest only where they are used, so stored digests stay true.
+_VISION_FILES = ["chat_template.json", "*processor_config.json"]
+_CODE_FILES = ["*.py", "*.model", "*.tiktoken"]  # with what a tokenizer's own code reads
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class ModelSource:
             return cls(str(path.resolve()), path.resolve(), None, trusted)
         if model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise missing_file(path, "model folder", key="model")
-        folder = _download(model, revision, _SMALL_FILES, _Silent)
+        files = _SMALL_FILES + _VISION_FILES + (_CODE_FILES if trusted else [])
+        folder = _download(model, revision, files, _Silent)
         return cls(model, folder, folder.name, trusted)
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -69,8 +70,13 @@ class ModelSource:
 
     def stop_ids(self) -> set[int]:
         """The end-of-sequence ids that the model lists. Those in config.json may be stale."""
-        for name in ("generation_config.json", "config.json"):
-            if (listed := self.read_json(name).get("eos_token_id")) is not None:
+        config = self.read_json("config.json")
+        for settings in (
+            self.read_json("generation_config.json"),
+            config,
+            config.get("text_config"),
+        ):
+            if isinstance(settings, dict) and (listed := settings.get("eos_token_id")) is not None:
                 return set(listed) if isinstance(listed, list) else {listed}
         return set()
 
@@ -89,6 +95,13 @@ class ModelSource:
                     mend="Burnish reads safetensors: save the model with save_pretrained().",
                 )
         return paths
+
+    def mismatch(self, reason: str) -> InputError:
+        return InputError(
+            f"The model's weights do not match its config.json: {reason}.",
+            where=str(self.folder),
+            mend="Download or save the model again, or choose another.",
+        )
 
     def has_weights(self) -> bool:
         return any(self.folder.glob("*.safetensors"))
@@ -110,8 +123,11 @@ class ModelSource:
         """The files that no commit vouches for."""
         if self.commit:
             return []
-        small = [file for pattern in _SMALL_FILES for file in self.folder.glob(pattern)]
-        return sorted(file for file in small + self.weight_files() if file.is_file())
+        patterns = _SMALL_FILES + (_CODE_FILES if self.trusted else [])
+        if "vision_config" in self.read_json("config.json"):
+            patterns += _VISION_FILES
+        small = {file for pattern in patterns for file in self.folder.glob(pattern)}
+        return sorted(file for file in [*small, *self.weight_files()] if file.is_file())
 
 
 class _Silent(tqdm):

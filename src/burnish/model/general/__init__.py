@@ -1,0 +1,1 @@
+"""The general path: any causal model that transformers loads, run by its own code."""
