@@ -4,15 +4,19 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from test_templates import NEVER_THINKING, chat
-from tiny import make_tokenizer
+from tiny import Loaded, make_tokenizer
+from transformers import AutoConfig
 
 import burnish
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError
+from burnish.forest import Forest
 from burnish.model import hardware, memory
 from burnish.model.blueprint import Blueprint
 from burnish.model.kernels import OneDnn
+from burnish.model.source import ModelSource
 
 PINNED = ComputeConfig(device="cpu", dtype="float32", kernel="plain")
 
@@ -68,3 +72,55 @@ def test_memory_is_planned_for_every_branch_of_a_rewritten_conversation(project,
         plan = burnish.train(project.config, overrides=overrides, dry_run=True, quiet=True)
         estimates.append(plan.estimates["memory_bytes"].value)
     assert estimates[0] < estimates[1]
+
+
+QWEN3_14B = {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+}
+
+
+@pytest.mark.parametrize("backend", ["tuned", "general"])
+def test_a_14b_model_fits_24_gb_in_4_bits_but_not_whole_or_twice_in_8(
+    backend, tmp_path, monkeypatch
+):
+    AutoConfig.for_model("qwen3", **QWEN3_14B).save_pretrained(tmp_path)
+    card = hardware.Placement("cuda", "bfloat16", "plain")
+    monkeypatch.setattr(memory, "rank_placements", lambda *_: [card])
+    monkeypatch.setattr(memory, "free_memory", lambda device: 23 * 10**9)
+
+    def plan(quantization, twice=False):
+        wanted = ComputeConfig(backend=backend, quantization=quantization)
+        model = Blueprint.read(ModelSource.find(str(tmp_path)), wanted)
+        assert model.shape.parameters == pytest.approx(14.77e9, rel=0.001)
+        trained = 16 * sum(map(sum, model.shape.linear_shapes.values()))
+        return memory.plan_compute(model, wanted, 2048, trained, model if twice else None)
+
+    fitted = plan("4bit")
+    assert 12e9 < fitted.estimated_bytes < 23e9
+    assert fitted.cache_tokens > 2048
+    if backend == "general":  # each row holds its keys and values, in bfloat16
+        assert 1 < fitted.max_sequences < 12e9 / (2048 * 40 * 2 * 8 * 128 * 2)
+    for arguments in [(None,), ("8bit", True)]:
+        with pytest.raises(InputError, match=r"(?s)needs about.*4bit"):
+            plan(*arguments)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3.5", "mixtral", "gemma2"])
+def test_the_general_estimate_covers_what_the_backward_pass_keeps(model_folder, name):
+    loaded, kept = Loaded.of(model_folder(name)), {}
+    adapter = loaded.adapter()
+    for weight in adapter.weights.values():
+        weight.requires_grad_()
+
+    def count(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        loaded.model.hidden(Forest.of([tuple(range(256))]), [255], adapter, False)
+    estimate = 256 * memory._activation_bytes(loaded.shape, loaded.placement, False, 256)
+    assert sum(kept.values()) < estimate < 5 * sum(kept.values())

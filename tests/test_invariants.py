@@ -201,10 +201,13 @@ def plain_gradient(reference, examples, algorithm):
     }
 
 
-def check_gradient(loaded, algorithm, tmp_path, examples=None):
+PACKINGS = [(4096, False), (80, False), (1, False), (200, True)]
+
+
+def check_gradient(loaded, algorithm, tmp_path, examples=None, packings=PACKINGS):
     adapter, examples = loaded.adapter(), examples or uneven_examples()
     loss, expected = plain_gradient(loaded.reference(adapter, tmp_path), examples, algorithm)
-    for budget, checkpointing in [(4096, False), (80, False), (1, False), (200, True)]:
+    for budget, checkpointing in packings:
         learner = Learner(loaded.model, adapter, loaded.compute(budget, checkpointing))
         found = learner.backward(examples, {"sft": Sft(), "grpo": Grpo()}[algorithm].loss)
         assert found.loss == pytest.approx(loss, abs=1e-4)

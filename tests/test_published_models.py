@@ -29,8 +29,8 @@ def edit_config(folder, **changes):
     )
 
 
-def assert_equals_transformers(folder):
-    loaded, prompt = Loaded.of(folder), random_ids(random.Random(0), 20)
+def assert_equals_transformers(folder, **settings):
+    loaded, prompt = Loaded.of(folder, **settings), random_ids(random.Random(0), 20)
     sampler = LocalSampler(loaded.model, loaded.compute())
     (turn,) = sample_all(sampler, [Request(prompt, Sampling(1.0, 5))])
     assert_close(turn.sample.logprobs, reference_logprobs(loaded.reference(), turn).tolist())
@@ -67,4 +67,4 @@ def test_an_unknown_rope_setting_is_refused(tmp_path):
     rope = {"rope_type": "linear", "rope_theta": 300.0, "factor": 2.0, "attn_factor": 0.9}
     edit_config(save_model(tmp_path), rope_parameters=rope)
     with pytest.raises(burnish.InputError, match="attn_factor"):
-        Loaded.of(tmp_path)
+        Loaded.of(tmp_path, backend="tuned")

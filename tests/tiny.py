@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +17,7 @@ from transformers import (
 )
 
 from burnish.config.schema import ComputeConfig
-from burnish.images import image_inputs, with_placeholders
+from burnish.images import ImageToken, image_inputs, with_placeholders
 from burnish.model.backend import Backend
 from burnish.model.blueprint import Blueprint
 from burnish.model.hardware import Placement, Shape
@@ -240,7 +241,7 @@ def reference_logits(reference, ids):
     marks = {"gemma3": "token_type_ids", "idefics3": None}
     if inputs and (name := marks.get(reference.config.model_type, "mm_token_type_ids")):
         inputs[name] = (plain == IMAGE).long()
-    return reference(input_ids=plain, **inputs).logits[0]
+    return reference(input_ids=plain, use_cache=False, **inputs).logits[0]
 
 
 def reference_logprobs(reference, turn):
@@ -250,6 +251,23 @@ def reference_logprobs(reference, turn):
     barred[: turn.sampling.min_tokens, list(turn.sampling.stop_ids)] = True
     logits = logits.masked_fill(barred, -torch.inf) / (turn.sampling.temperature or 1)
     return logits.log_softmax(-1).gather(1, torch.tensor(turn.sample.tokens)[:, None])[:, 0]
+
+
+def picture(family, seed, ordinal=0):
+    """The ids of an image of noise. Qwen's is 4 x 6 tokens in a grid, and takes 6 positions."""
+    token = ImageToken(IMAGE, bytes([seed]), ordinal, partial(_pixels, family))
+    return (IMAGE_START, *[token] * (24 if "qwen" in family else 4))
+
+
+def _pixels(family, images):
+    def noise(*size):
+        generators = [torch.Generator().manual_seed(image[0]) for image in images]
+        return torch.stack([torch.randn(size, generator=one) for one in generators])
+
+    if "qwen" in family:
+        grids = torch.tensor([[1, 8, 12]] * len(images))
+        return {"pixel_values": noise(96, 96).flatten(0, 1), "image_grid_thw": grids}
+    return {"pixel_values": noise(3, 16, 16)[None] if family == "idefics3" else noise(3, 16, 16)}
 
 
 def example(*turns, advantage=1.0):

@@ -14,6 +14,7 @@ from burnish.model.general.model import GeneralModel
 from burnish.model.general.outline import Outline
 from burnish.model.hardware import Placement, Shape
 from burnish.model.lora import Shapes
+from burnish.model.quantisation import check_available
 from burnish.model.source import ModelSource
 from burnish.model.tuned import TunedModel, check_weights
 
@@ -28,6 +29,8 @@ class Blueprint:
 
     @classmethod
     def read(cls, source: ModelSource, wanted: ComputeConfig) -> "Blueprint":
+        if wanted.quantization:
+            check_available()
         if wanted.backend != "tuned" and (feature := obstacle(source)):
             reason = f"the tuned decoder does not implement {feature}"
         elif wanted.backend == "general":

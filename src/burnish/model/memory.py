@@ -11,11 +11,11 @@ from burnish.model.general.outline import Outline
 from burnish.model.general.vision import REMEMBERED_BYTES
 from burnish.model.hardware import DTYPES, Placement, Shape, free_memory, rank_placements
 from burnish.model.kernels import KERNELS
+from burnish.model.quantisation import bytes_per_weight
 
 _MIN_TOKEN_BUDGET = 256
 _WORKSPACE_BYTES = 300_000_000  # a chunk of logits, and the libraries' scratch space
 _VISION_WORKSPACE_BYTES = 1_000_000_000  # a vision tower's pass over one prompt's images
-_QUANTISED_BYTES = {"8bit": 1.07, "4bit": 0.57}  # for each weight, with its share of the scales
 # What a recurrent layer keeps of a token for the backward pass, and of a row while sampling.
 _SCAN_WIDTHS, _STATE_WIDTHS = 40, 256
 _MAX_SEQUENCES = {"cpu": 64, "accelerator": 256}
@@ -119,7 +119,7 @@ def _weight_bytes(model: Blueprint, itemsize: int) -> int:
     sizes = [outputs * inputs for outputs, inputs in model.shape.linear_shapes.values()]
     # A product may unpack its weight. The tuned decoder's products span two of the largest.
     plain = model.shape.parameters - sum(sizes) + 4 * max(sizes)
-    return plain * itemsize + int(sum(sizes) * _QUANTISED_BYTES[model.quantization])
+    return plain * itemsize + int(sum(sizes) * bytes_per_weight(model.quantization))
 
 
 def _loading_bytes(model: Blueprint, placement: Placement) -> int:

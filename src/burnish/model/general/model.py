@@ -18,6 +18,7 @@ from burnish.model.general.outline import Outline
 from burnish.model.general.rows import can_join
 from burnish.model.hardware import Placement, keep_freed_memory
 from burnish.model.lora import Adapter
+from burnish.model.quantisation import quantise_linears
 from burnish.model.source import ModelSource
 
 
@@ -38,9 +39,13 @@ class GeneralModel:
         source.weight_files(on_progress)
         model = build(source, self.dtype, "cpu" if quantization else placement.device)
         on_progress()
+        if quantization:
+            for name in shape.linear_shapes:
+                quantise_linears(model, [name], quantization, self.device)
+                on_progress()
         self._adapting = Adapting(model.to(self.device), shape.linear_shapes)
-        # As a share of the logits' spread. Coarse numbers also depend on the shape of a batch.
-        self._tolerance = 1e-3 if self.dtype == torch.float32 and not quantization else 0.2
+        # As a share of the logits' spread. In bfloat16, the shape of a batch changes the rounding.
+        self._tolerance = 1e-3 if self.dtype == torch.float32 else 0.2
         trial = torch.arange(6, device=self.device)[None] * 7 % (self.vocabulary - 9) + 9
         try:
             self._network = Network(model, self.device, on_progress)
