@@ -5,7 +5,8 @@ import torch
 from tiny import Loaded, assert_close, example, random_ids, sample_all, save_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from burnish.algorithms.grpo import Grpo, centred
+from burnish.algorithms.advantages import centred
+from burnish.algorithms.grpo import Grpo
 from burnish.algorithms.sft import Sft
 from burnish.errors import RunError
 from burnish.learner.learner import Learner

@@ -273,6 +273,7 @@ def test_automatic_choices_are_recorded(project):
     manifest = json.loads((project.run / "run.json").read_text())
     assert manifest["format"] == 1
     assert manifest["config"]["compute"].pop("price_per_hour") is None
+    assert manifest["config"]["compute"].pop("quantization") is None
     assert not {"auto", None} & set(manifest["config"]["compute"].values())
     assert manifest["config"]["train"]["learning_rate"] == 1e-3
 

@@ -38,7 +38,7 @@ class Forest:
         return forest
 
 
-def shared_length(first: Ids, second: Ids) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the longest common prefix."""
     for length, (a, b) in enumerate(zip(first, second, strict=False)):
         if a != b:

@@ -121,6 +121,14 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Grade:
+    """A teacher's part in a turn: the prompt that it is to read, or what it made of each token."""
+
+    prompt: Ids = ()
+    divergence: tuple[float, ...] = ()  # log p of the student, less that of the teacher
+
+
+@dataclass(frozen=True)
 class Turn:
     """One call of the policy: the exact context, and what followed it."""
 
@@ -130,6 +138,7 @@ class Turn:
     sampling: Sampling = field(default_factory=Sampling)
     question: "Question | None" = field(default=None, compare=False, repr=False)
     thinking_tokens: int = 0
+    grade: Grade | None = None
 
     @property
     def ids(self) -> Ids:
@@ -151,6 +160,7 @@ class Rollout:
     cap: str | None = None  # the limit that it ran into
     messages: Sequence[Message] = ()  # the conversation at its last turn
     started_over: bool = False
+    ungraded: str | None = None  # why its teacher could not read it
 
     @property
     def text(self) -> str:
@@ -174,6 +184,7 @@ class Example:
 
     rollout: Rollout
     advantage: float | tuple[float, ...] = 1.0  # one for all turns, or one for each
+    weight: float = 1.0
 
     @property
     def turn_advantages(self) -> tuple[float, ...]:

@@ -1,65 +1,75 @@
 """GRPO: make each task's better replies more likely than its worse ones."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from burnish.types import Example, Group, Reward, Rollout
+from burnish.algorithms.advantages import Credit, is_zero
+from burnish.algorithms.losses import PolicyLoss
+from burnish.types import Example, Group, Rollout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from burnish.learner.targets import Targets
 
-MAX_RATIO = 5.0
-
-
-def centred(scores: Sequence[float]) -> list[float]:
-    """Each score less the mean: exactly 0 where the two differ only by rounding."""
-    mean = fmean(scores)
-    return [0.0 if math.isclose(score, mean, rel_tol=1e-12) else score - mean for score in scores]
-
-
-def advantages(rewards: Sequence[Reward]) -> Sequence[float | tuple[float, ...]]:
-    """With per-turn rewards, each turn is compared with the same turn of the group's others."""
-    if all(reward.per_turn is None for reward in rewards):
-        return centred([reward.score for reward in rewards]) if rewards else []
-    rows = [reward.per_turn or () for reward in rewards]
-    columns = [
-        iter(centred([row[turn] for row in rows if turn < len(row)]))
-        for turn in range(max(map(len, rows)))
-    ]
-    return [tuple(next(column) for column in columns[: len(row)]) for row in rows]
-
-
-def is_flat(group: Group) -> bool:
-    found = advantages([rollout.reward for rollout in group if rollout.reward])
-    return not any(any(one) if isinstance(one, tuple) else one for one in found)
-
 
 @dataclass(frozen=True)
 class Grpo:
     mask_truncated: bool = False
+    credit: Credit = field(default_factory=Credit)
+    policy: PolicyLoss = field(default_factory=PolicyLoss)
+    kl_penalty: float = 0.0
+    reply_limit: int = 256
+    ranks_tokens: bool = False  # by entropy, among those of all rollouts
 
     def examples(self, groups: Sequence[Group]) -> list[Example]:
-        return [example for group in groups for example in self._weigh(group)]
+        counted = self._credited(groups)
+        moving = [one for one in counted if not is_zero(one.advantage)]
+        needs_all = self.kl_penalty or self.ranks_tokens or not self.policy.needs_advantage
+        return self._weighed(counted if moving and needs_all else moving, counted)
 
     def discards(self, rollout: Rollout) -> bool:
         return self.mask_truncated and rollout.truncated and rollout.reward is not None
 
-    def loss(self, targets: "Targets") -> "Tensor":
-        """The policy gradient, with each token weighted by how much likelier it is than sampled."""
-        ratio = (targets.logprobs.detach() - targets.recorded).exp().clamp(max=MAX_RATIO)
-        return -ratio * targets.advantages * targets.logprobs
+    def is_flat(self, group: Group) -> bool:
+        """Whether its rewards, cut-off replies included, leave nothing to learn from."""
+        return all(map(is_zero, self.credit.advantages([[one for one in group if one.reward]])))
 
-    def _weigh(self, group: Group) -> list[Example]:
-        scored = [
-            (rollout, rollout.reward)
-            for rollout in group
-            if rollout.reward and not self.discards(rollout)
-        ]
-        found = advantages([reward for _, reward in scored])
-        examples = [Example(rollout, one) for (rollout, _), one in zip(scored, found, strict=True)]
-        return [example for example in examples if any(example.turn_advantages)]
+    def loss(self, targets: "Targets") -> "Tensor":
+        losses = self._pursuit(targets)
+        if targets.kept is not None:
+            losses = losses * targets.kept
+        if self.kl_penalty:
+            losses = losses + self.kl_penalty * targets.drift
+        return losses * targets.weights
+
+    def _pursuit(self, targets: "Targets") -> "Tensor":
+        return self.policy.of(targets)
+
+    def _credited(self, groups: Sequence[Group]) -> list[Example]:
+        """The scored rollouts, with their advantages."""
+        scored = [[one for one in g if one.reward and not self.discards(one)] for g in groups]
+        rollouts = [rollout for group in scored for rollout in group]
+        pairs = zip(rollouts, self.credit.advantages(scored), strict=True)
+        return [Example(rollout, advantage) for rollout, advantage in pairs if rollout.turns]
+
+    def _weighed(self, trained: list[Example], counted: list[Example]) -> list[Example]:
+        """The learner divides by the trained tokens. Weights put the loss's own in their place."""
+        trained_tokens, tokens = (
+            sum(one.rollout.reply_tokens for one in some) for some in (trained, counted)
+        )
+
+        def weight(rollout: Rollout) -> float:
+            denominators = {
+                "signal": trained_tokens,
+                "tokens": tokens,
+                "rollouts": len(counted) * rollout.reply_tokens,
+                "limit": len(counted) * self.reply_limit,
+            }
+            return trained_tokens / denominators[self.policy.denominator]
+
+        return [replace(one, weight=weight(one.rollout)) for one in trained]
+
+
+is_flat = Grpo().is_flat

@@ -18,5 +18,8 @@ class Algorithm(Protocol):
     def discards(self, rollout: Rollout) -> bool:
         """Whether it is left out of its group although it has a score."""
 
+    def is_flat(self, group: Group) -> bool:
+        """Whether its rewards give no rollout an advantage."""
+
     def loss(self, targets: "Targets") -> "Tensor":
         """The loss of each target."""

@@ -1,35 +1,51 @@
 """Owns the trainable adapter and its optimiser, and turns examples into updates."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from burnish.errors import RunError
-from burnish.learner.packing import pack
-from burnish.learner.targets import Loss, Targets, compute_targets
+from burnish.learner.optimiser import Optimiser
+from burnish.learner.reader import Reader
+from burnish.learner.targets import Loss, MicroBatch
+from burnish.learner.teacher import WholeTeacher
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
 from burnish.model.memory import Compute
 from burnish.types import Example
 
-MAX_GRAD_NORM = 1.0
-BETAS = (0.9, 0.99)
-OPTIMISER_FILE = "optimiser.safetensors"
+SMALLEST_CHANGE = 1e-9
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the learner does beyond one plain step down a loss."""
+
+    origin: Adapter | None = None  # of a resumed run: its adapter before step 1
+    anchored: bool = False  # whether targets need their log-probabilities under the origin
+    teacher: WholeTeacher | None = None
+    entropy_quantile: float = 1.0
+    updates: int = 1
+    lora_plus_ratio: float = 1.0
+
+
+_PLAIN = Method()
 
 
 @dataclass(frozen=True)
 class Gradient:
-    """What a backward pass over a step's examples found."""
+    """What a backward pass over a step's examples found. Distances are means over its targets."""
 
-    loss: float
     norm: float
     trained_tokens: int
     forest_tokens: int
-    logprob_mismatch: float  # mean distance from the sampler's; NaN for gold tokens
+    loss: float
+    logprob_mismatch: float  # from the sampler's; NaN for gold tokens
+    divergence: float  # from the teacher
+    drift: float  # from the origin; NaN unless anchored
 
     @property
     def finite(self) -> bool:
@@ -43,87 +59,100 @@ class Learner:
         start: Adapter,
         compute: Compute,
         on_progress: Callable[[], None] = lambda: None,
+        method: Method = _PLAIN,
     ) -> None:
         """`on_progress` is called before each micro-batch, and may raise to abandon an update."""
         self._model, self._compute, self._on_progress = model, compute, on_progress
+        self._method, self._origin = method, method.origin or start
         self.adapter = start  # the newest snapshot: safe to sample from, to keep and to save
         self.weights = {name: w.clone().requires_grad_() for name, w in start.weights.items()}
+        self.optimiser = Optimiser(self.weights, method.lora_plus_ratio)
         self.consistent = True  # false while the optimiser is ahead of that snapshot
         self._trainable = replace(start, weights=self.weights)
-        self._optimiser = torch.optim.AdamW(
-            self.weights.values(), betas=BETAS, weight_decay=0.0, fused=True
-        )
+        self.reader = Reader(model, compute.token_budget, on_progress, method.teacher)
+        self.logprobs = self.reader.logprobs
+
+    def has_moved(self) -> bool:
+        origin = self._origin.weights
+        changes = ((w - origin[name]).abs().max() for name, w in self.adapter.weights.items())
+        return any(change >= SMALLEST_CHANGE for change in changes)
 
     def backward(self, examples: Sequence[Example], loss: Loss) -> Gradient:
         """Leaves the gradient of the mean loss over all targets in the weights."""
-        self._optimiser.zero_grad()
+        self.optimiser.zero_grad()
         count = sum(example.rollout.reply_tokens for example in examples)
-        totals = torch.zeros(2, device=self._model.device)
-        forest_tokens = 0
-        for _, targets in self._micro_batches(examples, self._trainable):
-            share = loss(targets).sum() / count
-            share.backward()
-            mismatch = (targets.logprobs - targets.recorded).abs().sum() / count
-            totals += torch.stack([share, mismatch]).detach()
-            forest_tokens += targets.forest_tokens
-        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        norm = float(torch.nn.utils.get_total_norm(gradients))
-        return Gradient(float(totals[0]), norm, count, forest_tokens, float(totals[1]))
+        batches = [batch for _, batch in self.reader.micro_batches(examples)]
+        totals = torch.zeros(4, device=self._model.device)
+        for batch, kept in zip(batches, self._most_uncertain(batches), strict=True):
+            self._on_progress()
+            reference = self._reference(batch)
+            targets = batch.targets(self._trainable, self._compute.activation_checkpointing)
+            targets = replace(targets, reference=reference, kept=kept)
+            losses = loss(targets)
+            (losses.sum() / count).backward()
+            mismatch = (targets.logprobs - targets.recorded).abs()
+            drift = mismatch * math.nan if reference is None else targets.drift
+            totals += torch.stack([losses, mismatch, targets.divergence, drift]).detach().sum(1)
+        forest_tokens = sum(len(batch.forest) for batch in batches)
+        means = (totals / count).tolist()
+        return Gradient(self.optimiser.gradient_norm(), count, forest_tokens, *means)
 
     def update(
         self, examples: Sequence[Example], loss: Loss, learning_rate: float, version: int
     ) -> Gradient:
-        """One optimiser step, which is left out if the gradient is not finite."""
+        """Returns the first gradient, or one that is not finite, in which case nothing changes."""
         gradient = self.backward(examples, loss)
-        if gradient.finite:
-            norm = torch.tensor(gradient.norm)
-            torch.nn.utils.clip_grads_with_norm_(self.weights.values(), MAX_GRAD_NORM, norm)
-            self._optimiser.param_groups[0]["lr"] = learning_rate
-            self.consistent = False
-            self._optimiser.step()
-            snapshot = {name: weight.detach().clone() for name, weight in self.weights.items()}
-            if not torch.nn.utils.get_total_norm(snapshot.values()).isfinite():
-                raise RunError(
-                    f"The update at step {version} overflowed the weights, and was discarded.",
-                    key="train.learning_rate",
-                    mend="Lower train.learning_rate.",
-                )
-            self.adapter = replace(self.adapter, weights=snapshot, version=version)
-            self.consistent = True
-        self._optimiser.zero_grad()
+        try:
+            if gradient.finite:
+                self._descend(gradient, examples, loss, learning_rate)
+                self._take_snapshot(version)
+        except _NotFinite as error:
+            gradient = error.args[0]
+        self.optimiser.zero_grad()
         return gradient
 
+    def _descend(
+        self, first: Gradient, examples: Sequence[Example], loss: Loss, learning_rate: float
+    ) -> None:
+        if self._method.updates == 1:
+            self.consistent = False
+            self.optimiser.step(learning_rate, first.norm)
+            return
+        with self.optimiser.all_or_nothing():  # so that a stop between two can still be saved
+            self.optimiser.step(learning_rate, first.norm)
+            for _ in range(1, self._method.updates):
+                if not (gradient := self.backward(examples, loss)).finite:
+                    raise _NotFinite(gradient)
+                self.optimiser.step(learning_rate, gradient.norm)
+            self.consistent = False
+
+    def _take_snapshot(self, version: int) -> None:
+        snapshot = {name: weight.detach().clone() for name, weight in self.weights.items()}
+        if not torch.nn.utils.get_total_norm(snapshot.values()).isfinite():
+            raise RunError(
+                f"The update at step {version} overflowed the weights, and was discarded.",
+                key="train.learning_rate",
+                mend="Lower train.learning_rate.",
+            )
+        self.adapter = replace(self.adapter, weights=snapshot, version=version)
+        self.consistent = True
+
     @torch.no_grad()
-    def logprobs(self, examples: Sequence[Example], adapter: Adapter | None) -> list[list[float]]:
-        """The log-probability of each example's targets under any adapter, or under the base."""
-        found: dict[int, list[float]] = {}
-        for indices, targets in self._micro_batches(examples, adapter):
-            lengths = [examples[index].rollout.reply_tokens for index in indices]
-            parts = targets.logprobs.cpu().split(lengths)
-            found |= {index: part.tolist() for index, part in zip(indices, parts, strict=True)}
-        return [found[index] for index in range(len(examples))]
+    def _reference(self, batch: MicroBatch) -> Tensor | None:
+        return batch.read(self._origin).logprobs if self._method.anchored else None
 
-    def save_optimiser(self, folder: Path) -> None:
-        state = {
-            f"{name}:{kind}": value.cpu()
-            for name, weight in self.weights.items()
-            for kind, value in self._optimiser.state.get(weight, {}).items()
-        }
-        save_file(state, folder / OPTIMISER_FILE)
-
-    def load_optimiser(self, folder: Path) -> None:
-        index_of = {name: index for index, name in enumerate(self.weights)}
-        state: dict[int, dict[str, torch.Tensor]] = {}
-        for key, value in load_file(folder / OPTIMISER_FILE).items():
-            name, kind = key.split(":")
-            state.setdefault(index_of[name], {})[kind] = value.clone()
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
-
-    def _micro_batches(
-        self, examples: Sequence[Example], adapter: Adapter | None
-    ) -> Iterator[tuple[list[int], Targets]]:
-        checkpointing = self._compute.activation_checkpointing and torch.is_grad_enabled()
-        for indices in pack(examples, self._compute.token_budget):
+    @torch.no_grad()
+    def _most_uncertain(self, batches: Sequence[MicroBatch]) -> Sequence[Tensor | None]:
+        """It takes a pass of its own, because the threshold is the whole step's."""
+        if self._method.entropy_quantile == 1:
+            return [None] * len(batches)
+        entropies = []
+        for batch in batches:
             self._on_progress()
-            chosen = [examples[index] for index in indices]
-            yield indices, compute_targets(self._model, adapter, chosen, checkpointing)
+            entropies.append(batch.read(self._trainable, entropy=True).entropy)
+        threshold = torch.cat(entropies).quantile(1 - self._method.entropy_quantile)
+        return [entropy >= threshold for entropy in entropies]
+
+
+class _NotFinite(Exception):
+    pass

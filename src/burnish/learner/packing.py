@@ -12,15 +12,18 @@ def inputs(example: Example) -> list[Ids]:
     return [turn.ids[:-1] for turn in example.rollout.turns]
 
 
-def pack(examples: Sequence[Example], token_budget: int) -> list[list[int]]:
-    """Indices of examples, within a budget of distinct tokens. One that exceeds it goes alone."""
+def pack(examples: Sequence[Example], token_budget: int, shared: bool = True) -> list[list[int]]:
+    """Indices of examples, within a budget of tokens. One that exceeds it goes alone.
+
+    A prefix that several examples have counts once if it is `shared`.
+    """
     sequences = [inputs(example) for example in examples]
     batches: list[list[int]] = []
     held: list[Ids] = []
     size = 0
     # Sorting brings together the examples that share the most.
     for index in sorted(range(len(examples)), key=sequences.__getitem__):
-        size += _insert(held, sequences[index])
+        size += _insert(held if shared else [], sequences[index])
         if not batches or size > token_budget:
             batches.append([])
             held = []

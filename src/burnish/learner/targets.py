@@ -1,67 +1,127 @@
-"""Hangs a micro-batch's targets on its forest, and computes their log-probabilities."""
+"""Hangs a micro-batch's targets on its forest, and computes what a loss needs to know of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from burnish.forest import Forest
-from burnish.learner.packing import inputs
-from burnish.learner.vocabulary import Prediction, token_logprobs
+from burnish.learner.teacher import WholeTeacher
+from burnish.learner.vocabulary import Prediction, Readings, Wanted, read
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
-from burnish.types import Example
+from burnish.types import Example, Ids
 
 
 @dataclass(frozen=True)
 class Targets:
-    """One entry for each trained token, rollout by rollout. Targets may share a node."""
+    """One entry for each trained token, rollout by rollout. Users' losses read the first four."""
 
     logprobs: Tensor  # under the adapter being trained
     recorded: Tensor  # by the sampler; NaN for gold tokens
     advantages: Tensor
-    forest_tokens: int
+    rollouts: Tensor  # the number of each target's rollout, from 0
+    weights: Tensor  # that turn the mean over the step's targets into the loss's own
+    divergence: Tensor  # from the teacher; a constant, unless its whole distribution is known
+    reference: Tensor | None = None  # log-probabilities under the starting adapter
+    kept: Tensor | None = None  # whether its entropy is among the step's highest
+
+    @property
+    def drift(self) -> Tensor:
+        """An estimate of KL(model ‖ reference) that is never negative."""
+        assert self.reference is not None
+        gap = self.reference - self.logprobs
+        return gap.expm1() - gap
 
 
 # The loss of each target. The learner sums it, and divides by the targets of the whole step.
 Loss = Callable[[Targets], Tensor]
 
 
-def compute_targets(
-    model: Backend, adapter: Adapter | None, examples: Sequence[Example], checkpointing: bool
-) -> Targets:
-    forest = Forest.of([sequence for example in examples for sequence in inputs(example)])
-    turns = [
-        pair
-        for one in examples
-        for pair in zip(one.rollout.turns, one.turn_advantages, strict=True)
-    ]
-    predictions: list[Prediction] = []
-    recorded: list[float] = []
-    advantages: list[float] = []
-    for (turn, advantage), path in zip(turns, forest.paths, strict=True):
-        tokens, sampling = turn.sample.tokens, turn.sampling
-        nodes = path[len(turn.prompt) - 1 :]
-        predictions += [
-            Prediction(node, token, sampling.temperature, turn.mask(index))
-            for index, (node, token) in enumerate(zip(nodes, tokens, strict=True))
-        ]
-        recorded += turn.sample.logprobs or [math.nan] * len(tokens)
-        advantages += [advantage] * len(tokens)
+class MicroBatch:
+    """Targets may share a node. Those that are alike in every way are computed once."""
 
-    distinct = sorted(dict.fromkeys(predictions), key=lambda prediction: prediction[:2])
-    nodes = sorted({prediction.node for prediction in distinct})
-    hidden = model.hidden(forest, nodes, adapter, checkpointing)
-    hidden = hidden.index_select(0, _places([p.node for p in distinct], nodes, model.device))
-    logprobs = token_logprobs(hidden, model, distinct)
-    return Targets(
-        logprobs=logprobs.index_select(0, _places(predictions, distinct, model.device)),
-        recorded=torch.tensor(recorded, device=model.device),
-        advantages=torch.tensor(advantages, device=model.device),
-        forest_tokens=len(forest),
-    )
+    def __init__(
+        self, model: Backend, examples: Sequence[Example], teacher: WholeTeacher | None = None
+    ) -> None:
+        self._model, self._examples, self._teacher = model, examples, teacher
+        self._turns = [turn for example in examples for turn in example.rollout.turns]
+        self.forest, nodes = _hang((turn.prompt, turn.sample.tokens) for turn in self._turns)
+        teacher_nodes = [0] * len(nodes)
+        if teacher:
+            self._teacher_forest, teacher_nodes = _hang(map(teacher.view_of, self._turns))
+        drawn = (
+            (token, turn.sampling.temperature, turn.mask(index))
+            for turn in self._turns
+            for index, token in enumerate(turn.sample.tokens)
+        )
+        predictions = [
+            Prediction(node, *how, teacher_node)
+            for node, how, teacher_node in zip(nodes, drawn, teacher_nodes, strict=True)
+        ]
+        self._distinct = sorted(dict.fromkeys(predictions), key=lambda one: one[:2])
+        self._spread = _places(predictions, self._distinct, model.device)
+
+    def read(
+        self, adapter: Adapter | None, checkpointing: bool = False, entropy: bool = False
+    ) -> Readings:
+        """Without the teacher."""
+        return self._read(adapter, checkpointing, Wanted(entropy=entropy))
+
+    def targets(self, adapter: Adapter | None, checkpointing: bool) -> Targets:
+        wanted = self._taught_by(self._teacher) if self._teacher else Wanted()
+        found, examples = self._read(adapter, checkpointing, wanted), self._examples
+        advantages = (value for one in examples for value in one.turn_advantages)
+        numbers = [number for number, one in enumerate(examples) for _ in one.rollout.turns]
+        graded = (turn.grade.divergence if turn.grade else () for turn in self._turns)
+        return Targets(
+            logprobs=found.logprobs,
+            recorded=self._column(turn.sample.logprobs or math.nan for turn in self._turns),
+            advantages=self._column(advantages),
+            rollouts=self._column(numbers).long(),
+            weights=self._column(examples[number].weight for number in numbers),
+            divergence=found.divergence + self._column(values or 0.0 for values in graded),
+        )
+
+    def _read(self, adapter: Adapter | None, checkpointing: bool, wanted: Wanted) -> Readings:
+        nodes = [one.node for one in self._distinct]
+        hidden = _hidden(self._model, self.forest, nodes, adapter, checkpointing)
+        found = read(hidden, self._model, self._distinct, wanted)
+        return Readings(*(column.index_select(0, self._spread) for column in found))
+
+    def _taught_by(self, teacher: WholeTeacher) -> Wanted:
+        nodes = [one.teacher_node for one in self._distinct]
+        with torch.no_grad():
+            hidden = _hidden(teacher.model, self._teacher_forest, nodes, teacher.adapter, False)
+        return Wanted(
+            logprob_slopes=not teacher.alone,
+            teacher=lambda rows: teacher.logits(hidden[rows], self._model.vocabulary),
+        )
+
+    def _column(self, by_turn: Iterable[float | Sequence[float]]) -> Tensor:
+        """From each turn's values for its tokens, or its one value for all of them."""
+        values: list[float] = []
+        for turn, own in zip(self._turns, by_turn, strict=True):
+            values += own if isinstance(own, Sequence) else [own] * len(turn.sample.tokens)
+        return torch.tensor(values, dtype=torch.float32, device=self._model.device)
+
+
+def _hang(turns: Iterable[tuple[Ids, Ids]]) -> tuple[Forest, list[int]]:
+    """For (prompt, reply) pairs: their forest, and the node that predicts each token of a reply."""
+    pairs = list(turns)
+    forest = Forest.of([(prompt + reply)[:-1] for prompt, reply in pairs])
+    paths = zip(pairs, forest.paths, strict=True)
+    return forest, [node for (prompt, _), path in paths for node in path[len(prompt) - 1 :]]
+
+
+def _hidden(
+    model: Backend, forest: Forest, nodes: list[int], adapter: Adapter | None, checkpointing: bool
+) -> Tensor:
+    ascending = sorted(set(nodes))
+    hidden = model.hidden(forest, ascending, adapter, checkpointing)
+    return hidden.index_select(0, _places(nodes, ascending, model.device))
 
 
 def _places(items: Sequence[object], among: Sequence[object], device: torch.device) -> Tensor:

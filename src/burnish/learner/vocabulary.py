@@ -1,6 +1,6 @@
-"""Log-probabilities of chosen tokens, without ever holding the logits of a whole batch."""
+"""What is read from next-token distributions, without ever holding the logits of a whole batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,15 +18,33 @@ class Prediction(NamedTuple):
     token: int
     temperature: float
     mask: Mask
+    teacher_node: int = 0
 
 
-def token_logprobs(hidden: Tensor, model: Backend, predictions: Sequence[Prediction]) -> Tensor:
-    """The log-probability of each prediction's token, given its row of `hidden`."""
-    result: Tensor = _TokenLogprobs.apply(hidden, model, predictions)
-    return result
+class Wanted(NamedTuple):
+    """Each of these costs time. `teacher` gives its logits for a slice of the predictions."""
+
+    logprob_slopes: bool = True
+    entropy: bool = False
+    teacher: Callable[[slice], Tensor] | None = None
 
 
-class _TokenLogprobs(torch.autograd.Function):
+class Readings(NamedTuple):
+    """One entry for each prediction. What was not wanted is 0."""
+
+    logprobs: Tensor
+    divergence: Tensor  # KL(model ‖ teacher)
+    entropy: Tensor  # without a gradient
+
+
+def read(
+    hidden: Tensor, model: Backend, predictions: Sequence[Prediction], wanted: Wanted
+) -> Readings:
+    """`hidden` has a row for each prediction."""
+    return Readings(*_Read.apply(hidden, model, predictions, wanted))
+
+
+class _Read(torch.autograd.Function):
     """Takes each result's slope along its hidden state while the chunk's logits are at hand.
 
     That is all the backward pass needs, whatever the loss, so no logits are kept or recomputed.
@@ -34,25 +52,42 @@ class _TokenLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, model: Backend, predictions: Sequence[Prediction]
-    ) -> Tensor:
-        rows = max(1, CHUNK_LOGITS // model.vocabulary)
-        results, slopes = [], []
-        for start in range(0, len(hidden), rows):
-            _, chosen, temperatures, masks = zip(*predictions[start : start + rows], strict=True)
+        ctx: Any, hidden: Tensor, model: Backend, predictions: Sequence[Prediction], wanted: Wanted
+    ) -> tuple[Tensor, ...]:
+        def zeros(*size: int) -> Tensor:
+            return torch.zeros(size, device=hidden.device)
+
+        found = Readings(*(zeros(len(hidden)) for _ in Readings._fields))
+        sloped = ctx.needs_input_grad[0]
+        logprob_slopes = zeros(*hidden.shape) if sloped and wanted.logprob_slopes else None
+        divergence_slopes = zeros(*hidden.shape) if sloped and wanted.teacher else None
+        size = max(1, CHUNK_LOGITS // model.vocabulary)
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            _, chosen, temperatures, masks, _ = zip(*predictions[rows], strict=True)
             tokens = torch.tensor(chosen, device=hidden.device)[:, None]
-            logits, pull_back = model.logits(hidden[start : start + rows])
+            divisors = torch.tensor([t or 1.0 for t in temperatures], device=hidden.device)[:, None]
+            logits, pull_back = model.logits(hidden[rows])
             logprobs = log_distribution(logits, temperatures, masks)
-            results.append(logprobs.gather(1, tokens))
-            if ctx.needs_input_grad[0]:
-                excess = logprobs.exp_().scatter_(1, tokens, results[-1].expm1())
-                divisors = torch.tensor([t or 1.0 for t in temperatures], device=hidden.device)
-                slopes.append(pull_back(excess) / -divisors[:, None])
-        if slopes:
-            ctx.save_for_backward(torch.cat(slopes))
-        return torch.cat(results)[:, 0]
+            found.logprobs[rows] = logprobs.gather(1, tokens)[:, 0]
+            if wanted.entropy:
+                found.entropy[rows] = torch.special.entr(logprobs.exp()).sum(-1)
+            if wanted.teacher:
+                taught = log_distribution(wanted.teacher(rows), temperatures, masks)
+                gap = taught.neg_().add_(logprobs).masked_fill_(logprobs.isneginf(), 0)
+                probabilities = logprobs.exp()
+                found.divergence[rows] = (probabilities * gap).sum(-1)
+                if divergence_slopes is not None:
+                    gap.sub_(found.divergence[rows, None]).mul_(probabilities)
+                    divergence_slopes[rows] = pull_back(gap) / divisors
+            if logprob_slopes is not None:
+                excess = logprobs.exp_().scatter_(1, tokens, found.logprobs[rows, None].expm1())
+                logprob_slopes[rows] = pull_back(excess) / -divisors
+        ctx.save_for_backward(logprob_slopes, divergence_slopes)
+        ctx.mark_non_differentiable(found.entropy)
+        return tuple(found)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (slopes,) = ctx.saved_tensors
-        return slopes * grad[:, None], None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        pairs = zip(ctx.saved_tensors, grads, strict=False)
+        first, *rest = [slopes * grad[:, None] for slopes, grad in pairs if slopes is not None]
+        return sum(rest, first), None, None, None

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from burnish.learner.learner import Learner
 from burnish.model.backend import Backend
@@ -18,6 +19,8 @@ from burnish.runs.checkpoints import (
 from burnish.runs.files import dump, staged
 from burnish.runs.folder import METRICS_FILE, Record
 from burnish.runs.heartbeat import Heartbeat
+from burnish.templates.choosing import TEMPLATE_FILE
+from burnish.training.curriculum import Curriculum
 from burnish.training.plan import Plan
 from burnish.training.progress import Say
 from burnish.training.schedule import derive_seed
@@ -31,16 +34,25 @@ def load_adapter(plan: Plan, model: Backend, checkpoint: Checkpoint) -> Adapter:
 
 
 def first_adapter(plan: Plan, model: Backend) -> Adapter:
+    if plan.warm_start:
+        return Adapter.load(plan.warm_start.folder, plan.model.adapted(None), model.device)
     train, seed = plan.config.train, derive_seed(plan.config.seed, "adapter")
     return Adapter.create(
         plan.model.adapted(train.lora_targets), train.lora_rank, train.alpha, seed, model.device
     )
 
 
+def save_adapter(plan: Plan, adapter: Adapter, folder: Path) -> None:
+    adapter.save(folder, plan.model.source)
+    if plan.own_template:  # without it, the adapter would be talked to in another way
+        (folder / TEMPLATE_FILE).write_text(plan.own_template, encoding="utf-8")
+
+
 @dataclass
 class Saver:
     plan: Plan
     learner: Learner
+    curriculum: Curriculum
     history: list[Record]
     heartbeat: Heartbeat
     say: Say
@@ -71,10 +83,11 @@ class Saver:
             "seed": plan.config.seed,  # with the step, it is all the random state there is
             "schedule": {"steps": plan.schedule.steps, "peak_rate": plan.schedule.peak_rate},
             "temporary": temporary,
+            "streaks": list(self.curriculum.streaks_after(step).items()),
         }
         with staged(checkpoint.path) as folder:
-            learner.adapter.save(folder, plan.model.source)
-            learner.save_optimiser(folder)
+            save_adapter(plan, learner.adapter, folder)
+            learner.optimiser.save(folder)
             (folder / METRICS_FILE).write_bytes(b"".join(map(dump, redact(self.history[:step]))))
             (folder / STATE_FILE).write_bytes(dump(state, indent=2))
             seal(folder)

@@ -59,11 +59,11 @@ class Estimator:
             basis = f"the pace of its last {len(paces)} step(s), without evaluations"
             return Estimate(value=fmean(paces) * len(self._steps), basis=basis)
         speed = operations_per_second(plan.model.shape, plan.compute.placement)
-        passes = (2 if self._sft else 3) + plan.compute.activation_checkpointing
+        passes = self._passes()
         tokens = passes * self.tokens().value + self._evaluations() * self._evaluation_tokens()
         seconds = 2 * plan.model.shape.parameters * tokens / speed / _SHARE_IN_PRODUCTS
         basis = (
-            f"{passes} passes over those tokens, and the evaluations, at half the "
+            f"{passes:.2g} passes over those tokens, and the evaluations, at half the "
             f"{speed / 1e9:,.0f} GFLOP/s measured here; rough, without the environment's time"
         )
         return Estimate(value=seconds, basis=basis)
@@ -86,13 +86,10 @@ class Estimator:
     def check_disk(self) -> Iterator[str]:
         """Refuses a run that could never finish, and warns of one that might not."""
         plan = self._plan
-        if plan.model.source.commit and not plan.model.source.has_weights():
-            _require(
-                Path(HF_HUB_CACHE),
-                2 * plan.model.shape.parameters,
-                "The model's weights need",
-                "HF_HOME",
-            )
+        absent = [one for one in plan.models if one.source.commit and not one.source.has_weights()]
+        if absent:
+            needed = 2 * sum(model.shape.parameters for model in absent)
+            _require(Path(HF_HUB_CACHE), needed, "The model's weights need", "HF_HOME")
         free = _require(
             plan.job.run.path, self._least_disk(1), "The run needs at least", "BURNISH_RUNS"
         )
@@ -108,12 +105,19 @@ class Estimator:
                 "train.keep_checkpoints limits that."
             )
 
+    def _passes(self) -> float:
+        """Of the student's size, for each token."""
+        plan, train = self._plan, self._plan.config.train
+        each = 2 + plan.compute.activation_checkpointing
+        each += (train.kl_penalty_coef > 0) + (train.entropy_quantile < 1)
+        teacher = plan.teacher.model if plan.teacher else None
+        taught = teacher.shape.parameters / plan.model.shape.parameters if teacher else 0
+        return (not self._sft) + each * train.updates_per_step + taught
+
     def _least_disk(self, checkpoints: int) -> int:
-        job, shape = self._plan.job, self._plan.model.shape
-        adapter = (
-            4 * self._plan.config.train.lora_rank * sum(map(sum, shape.linear_shapes.values()))
-        )
-        return job.to_freeze.bytes + adapter * (3 * checkpoints + 1) + _BYTES_OF_RECORDS
+        plan = self._plan
+        copied = plan.job.to_freeze.bytes + plan.borrowed.bytes
+        return copied + 4 * plan.adapter_numbers * (3 * checkpoints + 1) + _BYTES_OF_RECORDS
 
     def _tokens_of(self, step: int) -> int:
         plan = self._plan

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
-from burnish.envs.frozen.freezing import freeze
 from burnish.errors import InputError
+from burnish.model.blueprint import Blueprint
 from burnish.runs.folder import Record, RunFolder
 from burnish.training.amending import as_requested, digest, with_paths
+from burnish.training.borrowing import BORROWED, changed_copies
 from burnish.training.plan import DROPPED_FILE, Plan
 
 _LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "safetensors")
@@ -19,7 +20,7 @@ _LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "safetensors")
 def freeze_plan(plan: Plan, into: RunFolder) -> Record:
     job, source = plan.job, plan.model.source
     config = with_paths(plan.config, job.root).model_dump(mode="json")
-    environment = freeze(job.spec, job.environment, into.path)
+    environment = job.freeze(into.path)
     into.write(DROPPED_FILE, {"train": plan.train.dropped, "dev": plan.dev.dropped})
     versions = _versions()
     return {
@@ -28,6 +29,8 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
         "requested": as_requested(job.requested),
         "model": {"id": source.id, "commit": source.commit, "stamp": source.stamp()},
         "environment": environment,
+        "teacher": plan.teacher and plan.teacher.record | _fingerprint(plan.teacher.own_weights),
+        BORROWED: plan.borrowed.freeze(into),
         "versions": versions,
         "digests": {
             "config": digest(config),
@@ -50,14 +53,21 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
 
 
 def check_model(plan: Plan, manifest: Record) -> None:
-    source = plan.model.source
-    touched = source.stamp() != manifest["model"]["stamp"]
-    if touched and source.digest() != manifest["digests"]["model"]:
-        raise InputError(
-            "The model's files have changed since the run was created.",
-            where=source.id,
-            mend="Put the earlier ones back, or start a new run with --name.",
-        )
+    """And the teacher, and the run's copies of adapters and functions."""
+    held = [(plan.model, manifest["model"] | {"digest": manifest["digests"]["model"]})]
+    if plan.teacher and plan.teacher.own_weights:
+        held.append((plan.teacher.own_weights, manifest["teacher"]))
+    mend = "Put the earlier ones back, or start a new run with --name."
+    for model, before in held:
+        if model.source.stamp() != before["stamp"] and model.source.digest() != before["digest"]:
+            cause = "The model's files have changed since the run was created."
+            raise InputError(cause, where=model.source.id, mend=mend)
+    for path in changed_copies(plan.job.run, manifest):
+        raise InputError("The run's own files have changed.", where=str(path), mend=mend)
+
+
+def _fingerprint(model: Blueprint | None) -> Record:
+    return {"stamp": model.source.stamp(), "digest": model.source.digest()} if model else {}
 
 
 def drift(manifest: Record) -> Iterator[str]:

@@ -1,24 +1,19 @@
 """Stops a run that is not learning anything, and says why."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from burnish.errors import RunError
 from burnish.runs.folder import Record
 from burnish.training.records import NOT_FINITE
 
-if TYPE_CHECKING:
-    from burnish.model.lora import Adapter
-
 PATIENCE = 10  # steps
 MAX_NOT_FINITE = 3  # steps in a row
 UNSCORED_WINDOW, UNSCORED_ENOUGH = 5, 32  # steps, or episodes
-SMALLEST_CHANGE = 1e-9
 
 
 def check_health(
-    history: Sequence[Record], adapter: "Adapter", finished: bool, errors: Sequence[str]
+    history: Sequence[Record], has_moved: Callable[[], bool], finished: bool, errors: Sequence[str]
 ) -> None:
     """`history` is the metrics of every step so far, and `errors` are the last step's."""
     recent = history[-UNSCORED_WINDOW:]
@@ -36,7 +31,7 @@ def check_health(
         )
     if never_updated and (finished or len(history) >= PATIENCE):
         raise _no_signal(history)
-    if (finished or len(history) == PATIENCE) and not has_moved(adapter):
+    if (finished or len(history) == PATIENCE) and not has_moved():
         raise RunError(
             f"The weights did not change in {len(history)} step(s), so nothing was learned.",
             mend="Raise train.learning_rate, or remove it to use the default.",
@@ -46,10 +41,6 @@ def check_health(
 def is_lost(metrics: Record) -> bool:
     """Whether most of a step's episodes went unscored."""
     return bool(2 * metrics.get("unscored", 0) > metrics.get("episodes", 0))
-
-
-def has_moved(adapter: "Adapter") -> bool:
-    return adapter.largest_change() >= SMALLEST_CHANGE
 
 
 def mostly_unscored(unscored: int, episodes: int, error: str | None) -> RunError:
@@ -65,9 +56,17 @@ def mostly_unscored(unscored: int, episodes: int, error: str | None) -> RunError
 def _no_signal(history: Sequence[Record]) -> RunError:
     rewards = [metrics["reward"] for metrics in history if metrics["reward"] is not None]
     episodes, cut = (sum(metrics[key] for metrics in history) for key in ("episodes", "truncated"))
-    if any(metrics["flat_groups"] < metrics["tasks"] for metrics in history):
+    if ungraded := sum(metrics.get("ungraded", 0) for metrics in history):
         return RunError(
-            f"In {len(history)} step(s), mask_truncated left no replies to compare: "
+            f"In {len(history)} step(s) nothing was trained on: the teacher could not read "
+            f"{ungraded} of {episodes} episodes.",
+            mend="The log says why. Shorten the episodes, or choose another teacher.",
+        )
+    if cut and any(
+        "ungraded" in metrics or metrics["flat_groups"] < metrics["tasks"] for metrics in history
+    ):
+        return RunError(
+            f"In {len(history)} step(s), mask_truncated left no replies to learn from: "
             f"{cut} of {episodes} were cut off.",
             mend="Raise train.max_completion_tokens, or remove train.mask_truncated.",
         )
@@ -75,6 +74,8 @@ def _no_signal(history: Sequence[Record]) -> RunError:
         "Read the replies in the run's rollouts/ folder. If all are wrong, give partial credit, "
         "use easier tasks or a stronger model, or use sft. If all are right, use harder tasks."
     )
+    if replaced := sum(metrics.get("replaced", 0) for metrics in history):
+        mend += f" {replaced} flat group(s) were replaced, in vain."
     if 2 * cut > episodes:
         mend += f" {cut} of {episodes} replies were cut off at max_completion_tokens."
     return RunError(

@@ -13,7 +13,12 @@ from burnish.runs.heartbeat import Heartbeat
 from burnish.training.feeds import Feed
 from burnish.training.health import check_health
 from burnish.training.progress import Say, step_line
-from burnish.training.records import rollout_metrics, rollout_records, update_metrics
+from burnish.training.records import (
+    environment_metrics,
+    rollout_metrics,
+    rollout_records,
+    update_metrics,
+)
 from burnish.training.schedule import Schedule
 from burnish.types import Rollout
 
@@ -36,22 +41,23 @@ class Loop:
     heartbeat: Heartbeat
     goes_on_after: "Callable[[int], Awaitable[bool]]"  # saves and evaluates, and may stop early
     history: list[Record]  # the metrics of the steps that are done
+    needs_scores: bool = True
     _warned: set[str] = field(default_factory=set)
 
     async def train(self) -> None:
         schedule, learner = self.schedule, self.learner
         first = len(self.history) + 1
         self.feed.publish(learner.adapter)
-        stream = self.feed.groups(first)
+        stream = self.feed.batches(first)
         for step in range(first, schedule.steps + 1):
             await asyncio.sleep(0)  # a cancellation lands at an await, so never within an update
             self.heartbeat.enter("sampling")
             started = time.perf_counter()
-            groups = [await anext(stream) for _ in schedule.indices(step)]
+            batch = await anext(stream)
             sampled = time.perf_counter()
 
             self.heartbeat.enter("update")
-            examples = self.algorithm.examples(groups)
+            examples = self.algorithm.examples(batch.groups)
             rate = schedule.learning_rate(step)
             gradient = (
                 learner.update(examples, self.algorithm.loss, rate, step) if examples else None
@@ -59,10 +65,12 @@ class Loop:
             self.feed.publish(learner.adapter)
 
             self.heartbeat.enter("saving")
+            groups = batch.groups + batch.replaced
             rollouts = [rollout for group in groups for rollout in group]
             metrics = update_metrics(gradient) | {"learning_rate": rate, "tasks": len(groups)}
+            metrics |= environment_metrics(groups)
             if self.feed.samples:
-                metrics |= rollout_metrics(groups, gradient, self.algorithm)
+                metrics |= rollout_metrics(groups, gradient, self.algorithm) | batch.metrics
                 metrics["sample_seconds"] = sampled - started
                 self.run.write_lines(
                     f"rollouts/step-{step}.jsonl", rollout_records(groups, examples)
@@ -82,7 +90,7 @@ class Loop:
 
             self.heartbeat.enter("sampling")
             self._report(await self.feed.show(step, rollouts[0]))
-            check_health(self.history, learner.adapter, step == schedule.steps, errors)
+            check_health(self.history, learner.has_moved, step == schedule.steps, errors)
             if not await self.goes_on_after(step):
                 return
 
@@ -98,7 +106,11 @@ class Loop:
             if rollout.error:
                 warning = f"an episode of {rollout.task.where} was not scored:\n{rollout.error}"
                 self._warn_once(_kind_of(rollout.error), warning.rstrip())
-        return [rollout.error for rollout in rollouts if rollout.error]
+            if rollout.ungraded:
+                warning = f"an episode of {rollout.task.where} was left out. {rollout.ungraded}"
+                self._warn_once("teacher", warning)
+        wasted = (one for one in rollouts if self.needs_scores or not one.turns)
+        return [rollout.error for rollout in wasted if rollout.error]
 
     def _warn_once(self, kind: str, warning: str) -> None:
         if kind not in self._warned and len(self._warned) < _MAX_WARNINGS:

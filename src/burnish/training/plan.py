@@ -1,8 +1,11 @@
 """Everything that can be decided and checked before a weight is loaded."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
 
+from burnish.algorithms.protocol import Algorithm
 from burnish.config.schema import Config
 from burnish.envs.data.dataset import choose, input_hash
 from burnish.errors import InputError, shorten
@@ -13,10 +16,14 @@ from burnish.model.source import ModelSource
 from burnish.templates.chat import ChatTemplate
 from burnish.templates.choosing import read_template
 from burnish.training.amending import check_pinned_steps
+from burnish.training.borrowing import Borrowed
 from burnish.training.job import Job
+from burnish.training.objective import make_algorithm
 from burnish.training.problems import Preparer, Problem, Split, unplayable
 from burnish.training.sampling import for_evaluation, for_training
-from burnish.training.schedule import Position, Schedule, default_learning_rate
+from burnish.training.schedule import Pool, Position, Schedule, default_learning_rate
+from burnish.training.teacher import Teacher
+from burnish.training.warm_start import WarmStart
 from burnish.types import Sampling, Task, as_text
 
 DROPPED_FILE = "tasks/dropped.json"
@@ -37,6 +44,20 @@ class Plan:
     compute: Compute
     turns: int  # that an episode is expected to take
     own_template: str | None  # in place of the model's
+    algorithm: Algorithm
+    warm_start: WarmStart | None
+    teacher: Teacher | None
+    borrowed: Borrowed
+    cautions: list[str]
+
+    @property
+    def models(self) -> list[Blueprint]:
+        """Those whose weights are loaded."""
+        return [self.model, *filter(None, [self.teacher.own_weights] if self.teacher else [])]
+
+    @property
+    def adapter_numbers(self) -> int:
+        return _adapter_numbers(self.config, self.model, self.warm_start)
 
     @property
     def train_sampling(self) -> Sampling:
@@ -55,8 +76,9 @@ class Plan:
         return str(content) if role == "system" and not firsts else self.job.environment.system
 
     def check_weights(self, download: bool) -> None:
-        if download or self.model.source.commit is None:
-            self.model.check_weights()
+        for model in self.models:
+            if download or model.source.commit is None:
+                model.check_weights()
 
     def summary(self) -> list[str]:
         config, train, compute = self.config, self.config.train, self.config.compute
@@ -66,22 +88,25 @@ class Plan:
         else:
             batch = f"{train.prompts_per_step} prompts x {train.group_size} replies"
         checkpointing = ", activation checkpointing" if compute.activation_checkpointing else ""
+        bits = f" over {compute.quantization} weights" if compute.quantization else ""
         millions = self.model.shape.parameters / 1e6
         return [
             f"model    {config.model}{commit}, {millions:,.0f}M parameters",
             f"compute  {self.model.backend} backend ({self.model.reason}), {compute.device}, "
-            f"{compute.dtype}, {compute.kernel} kernel{checkpointing}, "
+            f"{compute.dtype}{bits}, {compute.kernel} kernel{checkpointing}, "
             f"about {self.compute.estimated_bytes / 1e9:.1f} GB",
             f"data     {self.job.environment.description}: "
             f"{len(self.train.problems):,} to train on, {len(self.dev.problems):,} held out",
             f"train    {config.algorithm}, {self.schedule.steps:,} step(s) of {batch}, "
             f"rank {train.lora_rank}, learning rate {train.learning_rate:g}",
+            *([f"start    {train.init_from_adapter}"] if self.warm_start else []),
+            *([self.teacher.summary()] if self.teacher else []),
         ]
 
     def warnings(self) -> Iterator[str]:
         train, dev = self.train.problems, self.dev.problems
         limit = self.config.train.max_completion_tokens
-        yield from self.job.notes + self.job.environment.warnings
+        yield from self.job.notes + self.job.environment.warnings + self.cautions
         if (self.job.requested.train.max_context_tokens or 0) > self.context:
             yield f"max_context_tokens was lowered to the model's limit, {self.context:,}."
         for name, split in (("training", self.train), ("held-out", self.dev)):
@@ -138,9 +163,13 @@ async def make_plan(
             key="model",
             mend="Use the tokenizer and generation_config.json that belong to the model.",
         )
+    borrowed = Borrowed()
+    warm_start = WarmStart.find(job, model, borrowed)
+    teacher = Teacher.find(job, model, template, written, borrowed)
+    algorithm = make_algorithm(job, borrowed, bool(teacher and teacher.is_whole))
     context = min(config.train.max_context_tokens or shape.max_context, shape.max_context)
     sft = config.algorithm == "sft"
-    tasks = choose(loaded.train, config.train.max_examples)
+    tasks = _choose(loaded.train, config.train.max_examples)
     preparer = Preparer(job.host, template, context, config.train.max_turns, on_progress)
     stored = job.manifest and job.run.read(DROPPED_FILE)
     dropped = {split: set(places) for split, places in (stored or {}).items()}
@@ -148,7 +177,7 @@ async def make_plan(
         tasks, with_gold=sft, gold_must_fit=sft, dropped=dropped.get("train")
     )
     _check_trainable(job, train, context, shape.max_context)
-    tasks = choose(loaded.dev, config.eval.max_examples)
+    tasks = _choose(loaded.dev, config.eval.max_examples)
     dev = await preparer.prepare(
         tasks, with_gold=True, gold_must_fit=sft, dropped=dropped.get("dev")
     )
@@ -156,22 +185,28 @@ async def make_plan(
     problems = train.problems + dev.problems
     turns = min(max(turns, *(len(p.answers) for p in problems)), config.train.max_turns)
     longest = _longest(config, train, dev, context, turns)
-    trained = config.train.lora_rank * sum(
-        map(sum, model.adapted(config.train.lora_targets).values())
-    )
-    compute = plan_compute(model, config.compute, longest, trained)
+    trained = _adapter_numbers(config, model, warm_start)
+    beside = teacher.own_weights if teacher else None
+    compute = plan_compute(model, config.compute, longest, trained, beside)
     if job.manifest:  # it shapes the batches, and so their rounding
         compute = replace(compute, cache_tokens=job.manifest["cache_tokens"])
     if source.commit is None:
         source.weight_files()  # in a folder, finding them costs nothing
     rate = config.train.learning_rate or default_learning_rate(config.algorithm, shape.width)
-    schedule = Schedule.of(config, len(train.problems), rate, start)
+    schedule = Schedule.of(config, len(train.problems), rate, start, _pools(job, train))
     check_pinned_steps(config, schedule.steps)
+    if (config.train.warmup_steps or 0) > schedule.steps:
+        cause = f"The warm-up is longer than the run, of {schedule.steps:,} step(s)."
+        raise InputError(cause, key="train.warmup_steps", mend="Shorten it, or train for longer.")
+    cautions = [*warm_start.warnings] if warm_start else []
+    cautions += await teacher.check(train.problems) if teacher else []
+    rank, alpha = config.train.lora_rank, config.train.alpha
+    rank, alpha = (warm_start.rank, warm_start.alpha) if warm_start else (rank, alpha)
     resolved = config.updated(
         model=source.id,
         revision=source.commit,
         train=config.train.updated(
-            learning_rate=rate, lora_alpha=config.train.alpha, max_context_tokens=context
+            learning_rate=rate, lora_rank=rank, lora_alpha=alpha, max_context_tokens=context
         ),
         compute=config.compute.updated(
             **vars(compute.placement),
@@ -181,7 +216,32 @@ async def make_plan(
         ),
     )
     parts = (model, template, context, train, dev, schedule, compute, turns, written)
-    return Plan(job, resolved, *parts)
+    return Plan(job, resolved, *parts, algorithm, warm_start, teacher, borrowed, cautions)
+
+
+def _adapter_numbers(config: Config, model: Blueprint, start: WarmStart | None) -> int:
+    shapes = model.adapted(config.train.lora_targets)
+    return start.numbers if start else config.train.lora_rank * sum(map(sum, shapes.values()))
+
+
+def _choose(tasks: list[Task], limit: int | None) -> list[Task]:
+    """The limit is each environment's."""
+    by_environment = groupby(tasks, lambda task: task._environment)
+    return [task for _, own in by_environment for task in choose(list(own), limit)]
+
+
+def _pools(job: Job, train: Split) -> list[Pool]:
+    counts = Counter(problem.task._environment for problem in train.problems)
+    for name in job.weights.keys() - counts.keys():
+        raise InputError(
+            f"No training row of the environment {name!r} fits the context.",
+            key=f"environments.{name}",
+            mend="Raise train.max_context_tokens, shorten its rows, or remove it.",
+        )
+    bounds = pairwise([0, *accumulate(counts.values())])
+    return [
+        Pool(range(*pair), job.weights[name]) for name, pair in zip(counts, bounds, strict=True)
+    ]
 
 
 def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> None:

@@ -31,8 +31,13 @@ def figures(metrics: Record) -> Iterator[str]:
     if "reward" not in metrics:
         yield f"loss {number('loss', '.3f')}"
         return
+    if "divergence" in metrics:
+        yield f"divergence {number('divergence', '.3f')}"
     yield f"reward {number('reward', '.3f')}"
-    yield f"flat groups {metrics['flat_groups'] / metrics['tasks']:.0%}"
+    if metrics["episodes"] > metrics["tasks"]:
+        yield f"flat groups {metrics['flat_groups'] / metrics['tasks']:.0%}"
+    if "kl" in metrics:
+        yield f"kl {number('kl', '.4f')}"
     yield f"length {metrics['reply_tokens']:.0f}"
     for label, count in (("cut off", "truncated"), ("discarded",) * 2, ("unscored",) * 2):
         yield f"{label} {metrics[count] / metrics['episodes']:.0%}"

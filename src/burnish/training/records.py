@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from burnish.algorithms.grpo import is_flat
 from burnish.algorithms.protocol import Algorithm
 from burnish.forest import shared_length
 from burnish.redaction import secret_in, secrets
@@ -30,6 +29,19 @@ def update_metrics(gradient: "Gradient | None") -> Record:
     }
 
 
+def environment_metrics(groups: Sequence[Group]) -> Record:
+    """Nothing, unless there are several."""
+    by_name = defaultdict(list)
+    for group in groups:
+        by_name[group[0].task._environment].append(group)
+    found = {
+        name: {"reward": _mean_reward(own), "tasks": len(own)}
+        for name, own in sorted(by_name.items())
+        if name
+    }
+    return {"environments": found} if found else {}
+
+
 def rollout_metrics(
     groups: Sequence[Group], gradient: "Gradient | None", algorithm: Algorithm
 ) -> Record:
@@ -40,15 +52,22 @@ def rollout_metrics(
     for reward in rewards:
         for name, value in reward.metrics.items():
             named[name].append(value)
+    extras: Record = {}
+    if any(one.ungraded or any(turn.grade for turn in one.turns) for one in rollouts):
+        extras["divergence"] = _finite(gradient.divergence) if gradient else None
+        extras["ungraded"] = sum(bool(rollout.ungraded) for rollout in rollouts)
+    if gradient and math.isfinite(gradient.drift):
+        extras["kl"] = gradient.drift
     return {
-        "reward": fmean(reward.score for reward in rewards) if rewards else None,
+        **extras,
+        "reward": _mean_reward(groups),
         "logprob_mismatch": _finite(gradient.logprob_mismatch) if gradient else None,
         "entropy": -fmean(logprobs) if logprobs else None,  # an unbiased estimate, for free
         "episodes": len(rollouts),
         "unscored": len(rollouts) - len(rewards),
         "truncated": sum(rollout.truncated for rollout in rollouts),
         "discarded": sum(map(algorithm.discards, rollouts)),
-        "flat_groups": sum(map(is_flat, groups)),
+        "flat_groups": sum(map(algorithm.is_flat, groups)),
         "reply_tokens": fmean(rollout.reply_tokens for rollout in rollouts),
         "turns": fmean(len(rollout.turns) for rollout in rollouts),
         "metrics": {name: fmean(values) for name, values in named.items()},
@@ -68,6 +87,7 @@ def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Ite
             yield {
                 "group": number,
                 "task": rollout.task.id,
+                "environment": rollout.task._environment or None,
                 "input": shown_input,
                 "reward": rollout.reward and rollout.reward.score,
                 "metrics": rollout.reward.metrics if rollout.reward else {},
@@ -93,7 +113,12 @@ def _turn_records(turns: Sequence[Turn]) -> Iterator[Record]:
             "logprobs": turn.sample.logprobs,
             "versions": turn.sample.versions,
             "finish_reason": turn.sample.finish_reason,
-        }
+        } | ({"divergence": turn.grade.divergence} if turn.grade and turn.grade.divergence else {})
+
+
+def _mean_reward(groups: Sequence[Group]) -> float | None:
+    scores = [rollout.reward.score for group in groups for rollout in group if rollout.reward]
+    return fmean(scores) if scores else None
 
 
 def _finite(value: float) -> float | None:

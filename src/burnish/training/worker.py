@@ -3,17 +3,16 @@
 import asyncio
 import os
 import platform
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from safetensors import SafetensorError
 
-from burnish.algorithms.grpo import Grpo
-from burnish.algorithms.protocol import Algorithm
-from burnish.algorithms.sft import Sft
 from burnish.blocking import interruptible
-from burnish.learner.learner import Learner
+from burnish.learner.learner import Learner, Method
 from burnish.model.backend import Backend
+from burnish.model.lora import Adapter
 from burnish.runs.checkpoints import Checkpoint, best_step, is_out_of_patience, newest_whole
 from burnish.runs.files import staged
 from burnish.runs.folder import VERDICT_FILE, RunFolder
@@ -22,10 +21,11 @@ from burnish.runs.rewinding import rewind, set_aside_scores
 from burnish.sampler.engine import LocalSampler
 from burnish.sinks.mirror import mirroring
 from burnish.training.amending import check_unedited
-from burnish.training.checkpoints import Saver, first_adapter, load_adapter
+from burnish.training.checkpoints import Saver, first_adapter, load_adapter, save_adapter
+from burnish.training.curriculum import Curriculum
 from burnish.training.feeds import Feed, GoldFeed, PlayedFeed
 from burnish.training.freezing import check_model, drift
-from burnish.training.health import has_moved, is_lost
+from burnish.training.health import is_lost
 from burnish.training.held_out import BASE, HeldOut
 from burnish.training.job import Job
 from burnish.training.loop import Loop
@@ -33,6 +33,7 @@ from burnish.training.plan import Plan, make_plan
 from burnish.training.progress import Say
 from burnish.training.rollouts import Player
 from burnish.training.schedule import Position
+from burnish.training.teacher import scoring
 from burnish.training.telemetry import describe_hardware, recording_usage
 from burnish.training.trends import (
     WINDOW,
@@ -42,6 +43,7 @@ from burnish.training.trends import (
     reward_without_gain,
 )
 from burnish.training.verdict import judge
+from burnish.types import Rollout
 
 _LOCK_POLL_SECONDS = 0.05
 _FLATTERED = (
@@ -96,14 +98,30 @@ class _Worker:
             max_episode_tokens=plan.config.train.max_episode_tokens,
             on_episode=heartbeat.beat,
         )
-        adapter = load_adapter(plan, model, start) if start else first_adapter(plan, model)
-        self._learner = Learner(model, adapter, plan.compute, self._between_micro_batches)
+        self._grader, teacher = None, None
+        if plan.teacher:
+            self._grader, teacher = plan.teacher.load(model, plan.compute, self._between_batches)
+        train, origin = plan.config.train, first_adapter(plan, model)
+        method = Method(
+            origin,
+            anchored=train.kl_penalty_coef > 0,
+            teacher=teacher,
+            entropy_quantile=train.entropy_quantile,
+            updates=train.updates_per_step,
+            lora_plus_ratio=train.lora_plus_ratio,
+        )
+        adapter = load_adapter(plan, model, start) if start else origin
+        self._learner = Learner(model, adapter, plan.compute, self._between_batches, method)
+        self._curriculum = Curriculum(plan.schedule, train.retire_solved_after, train.solved_reward)
         self._history = start.history() if start else []
         if start:
-            self._learner.load_optimiser(start.path)
+            self._learner.optimiser.load(start.path)
+            self._curriculum.streaks.update(start.state().get("streaks", []))
             say(f"Resuming after step {start.step}.")
-        self._saver = Saver(plan, self._learner, self._history, heartbeat, say)
-        self._held_out = HeldOut(plan, self._player, self._learner, heartbeat, say)
+        self._saver = Saver(plan, self._learner, self._curriculum, self._history, heartbeat, say)
+        compared = origin if plan.warm_start else None
+        self._held_out = HeldOut(plan, self._player, self._learner, heartbeat, say, compared)
+        self._needs_scores = plan.config.learns_from_reward
         self._warned: set[int] = set()
 
     async def drop_stale_scores(self, attempt: int) -> None:
@@ -136,11 +154,12 @@ class _Worker:
         self._heartbeat.enter("saving")
         if not self._run.adapter.exists():
             with staged(self._run.adapter) as folder:
-                adapter.save(folder, plan.model.source)
+                save_adapter(plan, adapter, folder)
         tuned = await held_out.of(chosen, adapter)
         self._heartbeat.enter("saving")
         self._saver.prune()
-        warnings = [*plan.warnings(), lost_steps(self._history), *self._trends(chosen), caveat]
+        lost = lost_steps(self._history) if self._needs_scores else None
+        warnings = [*plan.warnings(), lost, *self._trends(chosen), caveat]
         verdict = judge(
             base,
             tuned,
@@ -148,6 +167,7 @@ class _Worker:
             steps=last,
             adapter=self._run.adapter.absolute(),
             adapter_step=chosen,
+            started_from=plan.config.train.init_from_adapter,
             reward_is_a_default=held_out.reward_is_a_default,
             warnings=[warning for warning in warnings if warning],
         )
@@ -155,13 +175,11 @@ class _Worker:
 
     async def _train(self) -> None:
         plan, history = self._plan, self._history
-        algorithm, feed = self._algorithm_and_feed()
+        parts = (plan.algorithm, self._feed(), self._learner, plan.schedule)
         watchers = (self._run, self._say, self._heartbeat, self._goes_on_after)
         try:
             if not history or await self._goes_on_after(len(history)):
-                await Loop(
-                    algorithm, feed, self._learner, plan.schedule, *watchers, history
-                ).train()
+                await Loop(*parts, *watchers, history, self._needs_scores).train()
         except BaseException:
             with suppress(OSError, SafetensorError):  # the first error is the one to report
                 self._save_what_was_learned()
@@ -178,6 +196,10 @@ class _Worker:
             if warning and kind not in self._warned:
                 self._warned.add(kind)
                 self._say(f"warning: {warning}")
+        if self._curriculum.retired == self._plan.schedule.tasks and not is_last:
+            self._saver.save(step)
+            self._say("Stopping early: every training task is always solved.")
+            return False
         if is_evaluated and is_out_of_patience(self._run, self._plan.config.eval.patience):
             self._say(f"Stopping early: nothing has beaten step {best_step(self._run)}.")
             return False
@@ -185,7 +207,8 @@ class _Worker:
 
     def _trends(self, step: int, is_evaluated: bool = True) -> list[str | None]:
         history = self._history[:step]
-        found = [entropy_collapse(history), mostly_cut_off(history, self._plan.config.train)]
+        collapse = entropy_collapse(history) if self._plan.config.algorithm == "grpo" else None
+        found = [collapse, mostly_cut_off(history, self._plan.config.train)]
         if is_evaluated and (tuned := self._held_out.stored(step)):
             found.append(reward_without_gain(history, self._held_out.stored(BASE) or [], tuned))
         return found
@@ -194,7 +217,7 @@ class _Worker:
         best = Checkpoint(self._run, best_step(self._run) or 0)
         return best if best.is_whole() else None
 
-    def _between_micro_batches(self) -> None:
+    def _between_batches(self) -> None:
         """An update can take minutes, and has no await at which a cancellation would land."""
         self._heartbeat.beat()
         if (task := asyncio.current_task()) and task.cancelling():
@@ -202,16 +225,22 @@ class _Worker:
 
     def _save_what_was_learned(self) -> None:
         learner, step = self._learner, len(self._history)
-        if learner.consistent and learner.adapter.version <= step and has_moved(learner.adapter):
+        if learner.consistent and learner.adapter.version <= step and learner.has_moved():
             while step > learner.adapter.version and is_lost(self._history[step - 1]):
                 step -= 1  # a resume takes it again, when the reward may be back
             self._saver.save(step)
             self._say(f"Saved step {step}.")
 
-    def _algorithm_and_feed(self) -> tuple[Algorithm, Feed]:
+    def _feed(self) -> Feed:
         plan, train = self._plan, self._plan.config.train
         player = replace(self._player, per_turn=train.credit_assignment == "per_turn")
-        common = (plan.train.problems, plan.schedule, player)
+        common = (plan.train.problems, self._curriculum, player)
         if plan.config.algorithm == "sft":
-            return Sft(), GoldFeed(*common)
-        return Grpo(train.mask_truncated), PlayedFeed(*common, plan.job.host, train.group_size)
+            return GoldFeed(*common)
+        grade = self._grade if self._grader else None
+        how = (plan.job.host, plan.algorithm, train.group_size, train.refill_rounds, grade)
+        return PlayedFeed(*common, *how)
+
+    async def _grade(self, rollouts: Sequence[Rollout], adapter: Adapter | None) -> list[Rollout]:
+        assert self._grader
+        return await self._grader.grade(rollouts, scoring(self._learner.reader, adapter))

@@ -1,0 +1,1 @@
+"""A teacher's view of the student's replies."""

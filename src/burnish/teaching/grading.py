@@ -1,0 +1,69 @@
+"""Hangs a teacher's grades on the turns of rollouts."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from burnish.errors import InputError
+from burnish.teaching.alignment import divergences
+from burnish.teaching.translation import Translated, Translator
+from burnish.types import Grade, Ids, Rollout, Turn
+
+# For (prompt, reply) pairs, the log-probability of each token of each reply.
+Score = Callable[[Sequence[tuple[Ids, Ids]]], Awaitable[list[list[float]]]]
+
+
+@dataclass(frozen=True)
+class Grader:
+    translator: Translator
+    context: int  # the teacher's
+    teacher: Score | None  # None where the learner reads its whole distribution
+
+    async def grade(self, rollouts: Sequence[Rollout], student: Score) -> list[Rollout]:
+        """A rollout that the teacher cannot read comes back with the reason, and no grades."""
+        read = list(map(self._read, rollouts))
+        pairs = [
+            pair
+            for rollout, translated in zip(rollouts, read, strict=True)
+            if not isinstance(translated, str)
+            for pair in zip(rollout.turns, translated, strict=True)
+        ]
+        grades = iter(await self._grades(pairs, student))
+        return [
+            replace(rollout, ungraded=translated)
+            if isinstance(translated, str)
+            else replace(
+                rollout, turns=tuple(replace(t, grade=next(grades)) for t in rollout.turns)
+            )
+            for rollout, translated in zip(rollouts, read, strict=True)
+        ]
+
+    def _read(self, rollout: Rollout) -> list[Translated] | str:
+        try:
+            translated = list(map(self.translator.translate, rollout.turns))
+        except InputError as error:
+            return error.cause
+        # A server must be left room for one token of its own.
+        if any(len(one.prompt) + len(one.reply) >= self.context for one in translated):
+            return f"It does not fit the teacher's context of {self.context:,} tokens."
+        return translated
+
+    async def _grades(self, pairs: list[tuple[Turn, Translated]], student: Score) -> list[Grade]:
+        if self.teacher is None:
+            return [Grade(prompt=translated.prompt) for _, translated in pairs]
+        theirs = await self.teacher([(one.prompt, one.reply) for _, one in pairs])
+        ours = await _unshaped([turn for turn, _ in pairs], student)
+        return [
+            Grade(divergence=divergences(translated.spans, *logprobs))
+            for (_, translated), *logprobs in zip(pairs, ours, theirs, strict=True)
+        ]
+
+
+async def _unshaped(turns: list[Turn], student: Score) -> Sequence[Sequence[float]]:
+    """At temperature 1 and over all tokens, as the teacher's are. Else equals would differ."""
+    if all(
+        turn.sampling.temperature in (0, 1)
+        and not (turn.sampling.min_tokens or turn.sample.allowed)
+        for turn in turns
+    ):
+        return [turn.sample.logprobs for turn in turns]
+    return await student([(turn.prompt, turn.sample.tokens) for turn in turns])

@@ -1,0 +1,83 @@
+"""A turn of the student's, as the teacher would have seen and written it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from burnish.messages import with_system
+from burnish.teaching.alignment import shared_spans, spell
+from burnish.templates.chat import ChatTemplate
+from burnish.templates.rendering import GREETING
+from burnish.types import Ids, Message, Turn
+
+_ANSWER: Message = {"role": "assistant", "content": "Hello"}
+_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"count": 2}}}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {}}}
+
+
+class Translated(NamedTuple):
+    prompt: Ids
+    reply: Ids
+    spans: list[tuple[slice, slice]]  # of the student's reply and of this one, for the same text
+
+
+@dataclass(frozen=True)
+class Translator:
+    student: ChatTemplate
+    teacher: ChatTemplate
+    system: str | None = None  # for the teacher alone
+    same_model: bool = False
+
+    @cached_property
+    def same_tokens(self) -> bool:
+        return bool(self.student.tokenizer.get_vocab() == self.teacher.tokenizer.get_vocab())
+
+    @cached_property
+    def end_ids(self) -> tuple[int, int]:
+        """With which each template ends a turn."""
+        student, teacher = self._written(_ANSWER)
+        return student[-1], teacher[-1]
+
+    @cached_property
+    def _gaps(self) -> list[str]:
+        pairs = zip((self.student, self.teacher), self._written(_ANSWER), strict=True)
+        texts = [spell(one.decode, one.prompt([GREETING]).ids, ids).text for one, ids in pairs]
+        return [text.removesuffix(text.lstrip()) for text in texts]
+
+    @property
+    def writes_calls_alike(self) -> bool:
+        student, teacher = self._written(_ANSWER | {"content": "", "tool_calls": [_CALL]})
+        texts = (self.student.decode(student[:-1]), self.teacher.decode(teacher[:-1]))
+        return len({"".join(text.split()) for text in texts}) == 1
+
+    def prompt(self, turn: Turn) -> Ids:
+        assert turn.question
+        messages, tools = turn.question.messages, turn.question.tools
+        ids = self.teacher.prompt(with_system(messages, self.system), tools).ids
+        if self.same_model and ids == self.student.prompt(messages, tools).ids:
+            return turn.prompt  # which spells earlier replies as they were sampled
+        return ids
+
+    def translate(self, turn: Turn) -> Translated:
+        """An end of turn becomes the teacher's own, in a span to itself, so that it is taught."""
+        prompt, sample = self.prompt(turn), turn.sample
+        ends = sample.finish_reason == "stop" and not sample.stop_sequence
+        body = sample.tokens[:-1] if ends else sample.tokens
+        if self.same_tokens:
+            reply, spans = body, [(slice(n, n + 1),) * 2 for n in range(len(body))]
+        else:
+            is_begun = turn.question and turn.question.prefill
+            our_gap, their_gap = ("", "") if is_begun else self._gaps
+            ours = spell(self.student.decode, turn.prompt, body).without(our_gap)
+            reply = self.teacher.encode_rest(their_gap + ours.text) if body else ()
+            spans = shared_spans(ours, spell(self.teacher.decode, prompt, reply).without(their_gap))
+        if ends:
+            spans.append((slice(len(body), None), slice(len(reply), None)))
+            is_usual = sample.tokens[-1] == self.end_ids[0] or not self.same_tokens
+            reply += (self.end_ids[1] if is_usual else sample.tokens[-1],)
+        return Translated(prompt, reply, spans)
+
+    def _written(self, reply: Message) -> list[Ids]:
+        tools = [_TOOL] if "tool_calls" in reply else []
+        templates = (self.student, self.teacher)
+        return [one.gold_turn([GREETING], reply, tools).sample.tokens for one in templates]

@@ -1,0 +1,73 @@
+"""What a run takes from outside its environment, and keeps a copy of: adapters and functions."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from burnish.runs.folder import Record, RunFolder, is_run_name
+from burnish.runs.reference import TrainedAdapter, find_adapter
+
+BORROWED = "borrowed"
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+@dataclass
+class Borrowed:
+    """Files by their name in the run: where they are now, which for a frozen run is in it."""
+
+    files: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files.values())
+
+    def add_adapter(self, name: str, folder: Path) -> None:
+        self.files |= {f"{name}/{file}": folder / file for file in _ADAPTER_FILES}
+
+    def freeze(self, into: RunFolder) -> Record:
+        for name, origin in self.files.items():
+            copy = into.path / BORROWED / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(origin, copy)
+        return {
+            name: {"origin": str(origin.absolute()), "digest": _digest(copy_in(into, name))}
+            for name, origin in self.files.items()
+        }
+
+
+def copy_in(run: RunFolder, name: str) -> Path:
+    return run.path.absolute() / BORROWED / name
+
+
+def changed_origins(manifest: Record) -> Iterator[str]:
+    for file in manifest.get(BORROWED, {}).values():
+        if _digest(Path(file["origin"])) not in (None, file["digest"]):
+            yield file["origin"]
+
+
+def changed_copies(run: RunFolder, manifest: Record) -> Iterator[Path]:
+    for name, file in manifest.get(BORROWED, {}).items():
+        if _digest(copy_in(run, name)) != file["digest"]:
+            yield copy_in(run, name)
+
+
+def adapter_named(reference: str, root: Path) -> TrainedAdapter | None:
+    """A run by its name, or else a run or an adapter by its path from the config's folder."""
+    name = reference.partition("/step-")[0]
+    if is_run_name(name) and RunFolder.named(name).exists():
+        return find_adapter(reference)
+    path = (root / os.path.expanduser(reference)).absolute()  # noqa: PTH111 (it allows any ~user)
+    is_adapter = os.path.isfile(path / _ADAPTER_FILES[0])  # noqa: PTH113 (and any length)
+    is_run = RunFolder(Path(str(path).rpartition("/step-")[0] or path)).exists()
+    return find_adapter(str(path)) if is_adapter or is_run else None
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None

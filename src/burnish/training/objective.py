@@ -1,0 +1,43 @@
+"""From a config's controls to its algorithm."""
+
+from typing import Any
+
+from burnish.algorithms.advantages import COMPARISONS, Credit
+from burnish.algorithms.grpo import Grpo
+from burnish.algorithms.losses import PolicyLoss, policy_losses
+from burnish.algorithms.opd import Opd
+from burnish.algorithms.protocol import Algorithm
+from burnish.algorithms.sft import Sft
+from burnish.training.borrowing import Borrowed
+from burnish.training.functions import UserFunction
+from burnish.training.job import Job
+
+
+def make_algorithm(job: Job, borrowed: Borrowed, whole_teacher: bool) -> Algorithm:
+    config, train = job.config, job.config.train
+
+    def users(setting: str) -> UserFunction:
+        function = UserFunction.find(job, setting, borrowed)
+        function.try_out(is_gold=config.algorithm == "sft")
+        return function
+
+    if config.algorithm == "sft":
+        return Sft(users("loss").as_loss) if train.loss else Sft()
+    policy = policy_losses(train.clip_low, train.clip_high).get(train.loss or "reinforce")
+    credit = Credit(
+        COMPARISONS.get(train.advantage) or users("advantage").as_advantage,
+        by_batch_spread=train.advantage == "batch_std",
+        length_penalty=train.length_penalty_coef,
+        thinking_penalty=train.thinking_length_penalty_coef,
+    )
+    controls: dict[str, Any] = {
+        "mask_truncated": train.mask_truncated,
+        "credit": credit,
+        "policy": policy or PolicyLoss(users("loss").as_loss, "tokens", needs_advantage=False),
+        "kl_penalty": train.kl_penalty_coef,
+        "reply_limit": train.max_completion_tokens,
+        "ranks_tokens": train.entropy_quantile < 1,
+    }
+    if config.algorithm == "grpo":
+        return Grpo(**controls)
+    return Opd(**controls, whole=whole_teacher, reward_weight=train.reward_weight)
