@@ -1,5 +1,6 @@
 """Frozen weights held in 8 or 4 bits. Only weights are rounded, so rows never affect each other."""
 
+import ctypes
 import importlib
 import logging
 import sys
@@ -60,6 +61,7 @@ class Quantised:
                 levels = _even_levels(weight.device)
                 packed, state = _bitsandbytes().quantize_blockwise(padded, levels, blocksize=_BLOCK)
             codes[rows], scales[rows] = packed.view(len(padded), -1), state.absmax.view(-1, blocks)
+        _return_freed_memory()
         return cls(quantization, codes, scales, inputs, bias)
 
     def weight(self, dtype: torch.dtype) -> Tensor:
@@ -125,6 +127,12 @@ def quantise_linears(
         module.set_submodule(
             name, QuantisedLinear(quantization, weight, bias).train(layer.training)
         )
+
+
+def _return_freed_memory() -> None:
+    """Full weights leave holes between the packed ones, which glibc would keep for good."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @cache
