@@ -200,6 +200,7 @@ def test_what_changes_the_result_is_refused_by_name(tiny, tmp_path, options, nam
         ({"r": "4"}, "r: Input should be a valid integer"),
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"alpha_pattern": {"(": 2}}, "not a regular expression"),
+        ({"layers_to_transform": 0, "layers_pattern": "(?P<idx>h)"}, "layers_pattern"),
         ({"target_modules": "*"}, "target_modules"),
     ],
 )

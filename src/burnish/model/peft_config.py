@@ -55,8 +55,14 @@ def _compiles_as_ending(pattern: str) -> str:
     return pattern
 
 
+def _compiles_before_index(pattern: str) -> str:
+    _compiles(rf"(?:^){_compiles(pattern)}(?P<idx>\d+)")  # PEFT puts it inside such an expression
+    return pattern
+
+
 _Regex = Annotated[str, AfterValidator(_compiles)]
 _Ending = Annotated[str, AfterValidator(_compiles_as_ending)]
+_BlockList = Annotated[str, AfterValidator(_compiles_before_index)]
 _Rank = Annotated[int, Field(gt=0)]
 _Alpha = Annotated[float, Field(gt=0, lt=1e30)]  # so that the scale is finite in float32
 
@@ -75,7 +81,7 @@ class PeftConfig(BaseModel):
     target_modules: _Regex | list[str] | None = None
     exclude_modules: _Regex | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
-    layers_pattern: _Ending | list[_Ending] | None = None
+    layers_pattern: _BlockList | list[_BlockList] | None = None
 
     @field_validator("rank_pattern", "alpha_pattern", mode="before")
     @classmethod
