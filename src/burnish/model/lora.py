@@ -66,11 +66,6 @@ class Adapter:
         scale = alpha / (math.sqrt(len(a)) if self.use_rslora else len(a))
         return a * scale, self.weights[layer + _B]
 
-    def largest_change(self) -> float:
-        """How far B has moved from the zeros it started at."""
-        ups = [weight for name, weight in self.weights.items() if ".lora_B." in name]
-        return float(torch.nn.utils.get_total_norm(ups, norm_type=math.inf))
-
     @property
     def peft_config(self) -> dict[str, Any]:
         """What `save` writes, less what it takes from the base: its name, and shorter targets."""
