@@ -46,6 +46,7 @@ def test_a_base_model_learns_raw_text_and_is_judged_by_loss(corpus):
     verdict = burnish.train(corpus.config)
     assert (verdict.verdict, verdict.judged_by) == ("better", "loss")
     assert verdict.base.score is verdict.tuned.score is verdict.difference is None
+    assert (verdict.n, verdict.base.unscored, verdict.tuned.unscored) == (12, 0, 0)
     assert "not scored" not in (corpus.run / "log.txt").read_text()
     model = AutoModelForCausalLM.from_pretrained(corpus.model)
     rows = [[*make_tokenizer().encode(row["text"]), END] for row in texts(range(30, 42))]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from burnish.errors import InputError, shorten, suggest
+from burnish.images.parts import check_count, content_and_images, labels_in, without_image_data
 from burnish.types import (
     CLOSE_THINKING,
     FinishReason,
@@ -52,7 +53,10 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 
 
 def tidy_messages(value: Any) -> list[Message]:
-    """Copies with standard roles, content as text, and tool calls with arguments as objects."""
+    """Copies with standard roles, content as text, and tool calls with arguments as objects.
+
+    Images become labels in the text: see images/parts.py.
+    """
     if not isinstance(value, list | tuple) or not value or not all(map(is_message, value)):
         listed = value if isinstance(value, list | tuple) else []
         culprit = next((item for item in listed if not is_message(item)), value)
@@ -60,7 +64,9 @@ def tidy_messages(value: Any) -> list[Message]:
             f"The conversation is not a list of messages: it has {shorten(repr(culprit), 60)}",
             mend='Write it as [{"role": "user", "content": "…"}, …].',
         )
-    return [_tidy(item) for item in value]
+    messages = [_tidy(item) for item in value]
+    check_count(sum(len(labels_in(message)) for message in messages))
+    return messages
 
 
 def gold_messages(output: Any) -> list[Message]:
@@ -172,7 +178,15 @@ def _tidy(item: Mapping[str, Any]) -> Message:
         raise MalformedMessage(
             f"A message has the role {shorten(role)!r}.", mend=suggest(role, set(_ROLES.values()))
         )
+    images: dict[str, str] = {}
+    if found := content_and_images(item):
+        if _ROLES[role] not in ("user", "tool"):
+            cause = f"The {_ROLES[role]} message has an image."
+            raise MalformedMessage(cause, mend="Move it to a user message.")
+        item, images = {**item, "content": found[0]}, found[1]
     message: Message = {"role": _ROLES[role], "content": _content(item, _ROLES[role])}
+    if images:
+        message["images"] = images
     if calls := item.get("tool_calls"):
         if message["role"] != "assistant" or not isinstance(calls, list | tuple):
             raise _bad_call(calls)
@@ -192,9 +206,10 @@ def _content(item: Mapping[str, Any], role: str) -> str:
     if role == "tool" or (content is None and item.get("tool_calls")):
         content = "" if content is None else as_text(content)
     if not isinstance(content, str):
+        shown = shorten(as_text(without_image_data(content)), 40)
         raise MalformedMessage(
-            f"The {role} message's content is {shorten(as_text(content), 40)}, not text.",
-            mend="Make it a string. Images are not supported.",
+            f"The {role} message's content is {shown}, not text.",
+            mend="Make it a string, or a list of text and image parts.",
         )
     if reasoning := item.get("reasoning_content"):
         content = f"<think>\n{as_text(reasoning)}\n</think>\n\n{content}"

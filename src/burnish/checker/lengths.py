@@ -10,6 +10,7 @@ from burnish.checker.loading import finding_for
 from burnish.config.schema import Config
 from burnish.envs.host import Host
 from burnish.errors import InputError
+from burnish.images.files import BadImage
 from burnish.types import Task, as_text
 
 _MEASURED = 200  # from across the file, and as many of the longest
@@ -42,7 +43,7 @@ async def find_too_long(
     try:
         split = await preparer.prepare(measured, with_gold=True, gold_must_fit=sft)
     except InputError as error:
-        if error.key:  # the episodes have reported the rest
+        if error.key or isinstance(error, BadImage):  # the episodes have reported the rest
             is_rejected = bool(error.where) and type(error) is InputError
             check = "role-order" if is_rejected else "bad-data"
             yield finding_for(error).model_copy(update={"check": check})

@@ -12,6 +12,7 @@ from burnish.checker.trials import last_asked
 from burnish.envs.episode import Question
 from burnish.envs.host import Host
 from burnish.envs.scripted import questions_for
+from burnish.envs.task_images import labelled_input
 from burnish.types import Task, as_text
 
 _AT_ONCE, _SECONDS = 32, 2.0
@@ -63,7 +64,7 @@ async def hear_openings(host: Host, tasks: Sequence[Task]) -> list[Opening]:
 def suspects(tasks: Sequence[Task], count: int) -> list[Task]:
     """Rows whose own input is blank, or names their answer."""
     blank = [task for task in tasks if _is_blank(task)]
-    cued = [task for task in tasks if _cued(as_text(task.input), answer_of(task))]
+    cued = [task for task in tasks if _cued(as_text(labelled_input(task)), answer_of(task))]
     return blank[:count] + cued[:count]
 
 

@@ -8,7 +8,9 @@ from burnish.checker.forms import Form
 from burnish.checker.scripts import GOLD, OTHER, answer_of, gold_script
 from burnish.checker.trials import Bench, Probe, Trial, last_asked
 from burnish.envs.scripted import questions_for
+from burnish.envs.task_images import labelled_input
 from burnish.errors import InputError
+from burnish.images.parts import without_image_data
 from burnish.messages import gold_messages, is_message, tidy_messages
 from burnish.types import Task, as_text
 
@@ -45,7 +47,7 @@ async def find_conflicts(
     """Rows that look the same to the model, and want different answers."""
     twins = defaultdict(list)
     for task in tasks:
-        twins[folded(task.input)].append(task)
+        twins[folded(labelled_input(task))].append(task)
     pairs = []
     for first, *rest in (group for group in twins.values() if len(group) > 1):
         answer = folded(answer_of(first))
@@ -89,11 +91,11 @@ async def find_overlap(
 ) -> AsyncIterator[Finding]:
     trained = defaultdict(list)
     for task in train:
-        trained[folded(task.input)].append(task)
+        trained[folded(labelled_input(task))].append(task)
     pairs = []
     for task in dev:
-        same = (other for other in trained.get(folded(task.input), ()) if _hide_alike(task, other))
-        if twin := next(same, None):
+        same = trained.get(folded(labelled_input(task)), ())
+        if twin := next((other for other in same if _hide_alike(task, other)), None):
             pairs.append((task, twin))
     for task, twin in pairs[:_CONFIRMED]:
         if prompt := await _open_alike(bench, task, twin):
@@ -112,6 +114,7 @@ async def find_overlap(
 def folded(value: object) -> str:
     """The same for texts, or conversations, that differ only in case or spacing."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        value = without_image_data(value)
         value = " ".join(f"{as_text(part)} " for item in value for part in item.values())
     return " ".join(as_text(value).casefold().split())
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from burnish.envs.single_turn import resolved
+from burnish.envs.task_images import with_task_images
 from burnish.envs.tools import schemas_of
 from burnish.errors import BurnishError, Unscored, shorten, user_traceback
+from burnish.images.files import BadImage
 from burnish.messages import MalformedMessage, prefill_of, tidy_messages
 from burnish.types import Environment, Message, Reply, Reward, Schema, Task, Tool
 
@@ -48,7 +50,8 @@ async def run_episode(
     continued: list[tuple[str, Reply]] = []  # each prefill, and the reply that it began
 
     async def policy(messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
-        question = Question(_joined(_checked(messages), continued), schemas_of(tools))
+        shown = with_task_images(_checked(messages), task)
+        question = Question(_joined(shown, continued), schemas_of(tools))
         reply = await ask(question)
         if question.prefill is not None:
             continued.append((question.prefill, reply))
@@ -93,7 +96,7 @@ def _fault(error: BaseException) -> Fault:
         return Fault("not-finite", str(error))
     if isinstance(error, Unscored):
         return Fault("reported-error", str(error))
-    if isinstance(error, MalformedMessage):
+    if isinstance(error, MalformedMessage | BadImage):
         return Fault("malformed-message", user_traceback(error))
     if "'coroutine' object" in str(error):
         error.add_note("An await is missing. run() is `async def`, and calls `await policy(…)`.")

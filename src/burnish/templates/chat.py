@@ -1,7 +1,7 @@
 """A model's chat template and tokenizer: the one place where messages become ids."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -10,10 +10,12 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from burnish.errors import InputError, shorten
+from burnish.images.files import BadImage
 from burnish.messages import continuation, make_reply, prefill_of, spell_out, tool_calls_of
 from burnish.templates.choosing import check_fits, no_template
 from burnish.templates.rendering import GREETING, Renderer, opened_thinking, without_thinking
 from burnish.templates.tokens import BREAK, Tokens
+from burnish.templates.vision import TAG, Vision, tagged
 from burnish.types import (
     CLOSE_THINKING,
     OPEN_THINKING,
@@ -59,14 +61,16 @@ class ChatTemplate:
         now: datetime | None = None,
         thinking: bool | None = None,
         written: str | None = None,
+        vision: Vision | None = None,
     ) -> None:
         """Some templates write the date. `now` fixes it, so that it cannot change within a run."""
         self._tokens, self._thinking = Tokens(tokenizer), thinking
+        self._vision, self.sees_images = vision, vision is not None
         self._chat: Renderer | None = None
         if written:
             check_fits(written, tokenizer)
         if written or tokenizer.chat_template:
-            self._chat = Renderer(tokenizer, self._tokens, now, thinking, written)
+            self._chat = Renderer(tokenizer, self._tokens, now, thinking, written, vision)
         self.tokenizer, self.decode = tokenizer, self._tokens.decode
         self.encode_rest = self._tokens.encode_rest
         own_end = self._tokens.encode(self._chat.end_token)[-1:] if self._chat else ()
@@ -92,7 +96,9 @@ class ChatTemplate:
                 where=str(folder),
                 mend="Use a model that has a tokenizer.json.",
             ) from None
-        return cls(tokenizer, stop_ids, now, thinking, written)
+        if vision := Vision.of(folder, trusted, image_options or {}):
+            tokenizer.chat_template = vision.chat_template or tokenizer.chat_template
+        return cls(tokenizer, stop_ids, now, thinking, written, vision)
 
     def require_chat(self) -> Renderer:
         """A model without a template can still be trained on raw text."""
@@ -119,6 +125,7 @@ class ChatTemplate:
         if messages[0]["role"] == RAW_TEXT:
             start = self.raw_turn(messages[0]["content"]).prompt
             return Prompt(self.decode(start), start)
+        messages, images = tagged(messages)
         prefill = prefill_of(messages)
         text = self._renderer.prompt(messages if prefill is None else messages[:-1], tools)
         gap = self._renderer.gap
@@ -131,9 +138,10 @@ class ChatTemplate:
             if (length := self._still_holds(earlier, text, messages)) > covered:
                 covered, kept = length, earlier
         if kept:
-            ids = kept.prompt.ids + kept.tokens + self._tokens.encode_rest(text[covered:])
+            rest = self._encode(self._tokens.encode_rest, text[covered:], images)
+            ids = kept.prompt.ids + kept.tokens + rest
         else:
-            ids = self._tokens.encode(text)
+            ids = self._encode(self._tokens.encode, text, images)
         return Prompt(text, ids, tools, prefill, begun)
 
     def read(self, prompt: Prompt, sample: Sample, turn: int = 0) -> Exchange:
@@ -173,8 +181,8 @@ class ChatTemplate:
             gap = "" if prompt.begun else self._renderer.gap
             text = gap + self._renderer.as_it_stands(rest, tools)
         ids = self._tokens.encode(prompt.text + text)
-        splits_cleanly = ids[: len(prompt.ids)] == prompt.ids
-        tokens = ids[len(prompt.ids) :] if splits_cleanly else self._tokens.encode_rest(text)
+        head = self._tokens.encode(prompt.text) if TAG.search(prompt.text) else prompt.ids
+        tokens = ids[len(head) :] if ids[: len(head)] == head else self._tokens.encode_rest(text)
         return Turn(prompt.ids, Sample(tokens), spell_out(reply))
 
     def raw_turn(self, text: str) -> Turn:
@@ -185,6 +193,19 @@ class ChatTemplate:
             raise InputError(cause, key="model", mend=mend)
         ids = self._tokens.beginning + self._tokens.encode(self._tokens.defuse(text))
         return Turn(ids[:1], Sample((*ids[1:], self.stop_ids[0] if end is None else end)), text)
+
+    def _encode(self, encode: Callable[[str], Ids], text: str, images: dict[str, bytes]) -> Ids:
+        if not images:
+            return encode(text)
+        if not self._vision:
+            raise BadImage(
+                "The conversation has an image, and the model reads only text.",
+                key="model",
+                mend="Choose a vision-language model, such as HuggingFaceTB/SmolVLM-256M-Instruct.",
+            )
+        if len(images) > 1:
+            self._vision.check_several()
+        return self._vision.marked(encode(self._vision.spelled(text, images)), text, images)
 
     def _still_holds(self, earlier: Exchange, text: str, messages: Sequence[Message]) -> int:
         """How much of `text` the exchange's ids stand for: 0 if anyone has rewritten it.

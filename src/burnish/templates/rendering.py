@@ -1,7 +1,8 @@
 """Messages to text, through a chat template whose habits are found by trying it out."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -13,9 +14,10 @@ from burnish.errors import InputError, shorten
 from burnish.messages import call_id, tidy_messages, tidy_schemas
 from burnish.templates.prompted_tools import spell_tools
 from burnish.templates.tokens import Tokens
+from burnish.templates.vision import TAG, Vision, as_parts
 from burnish.types import CLOSE_THINKING, OPEN_THINKING, Message, Schema, split_thinking
 
-GREETING = {"role": "user", "content": "Hello"}
+GREETING: Message = {"role": "user", "content": "Hello"}
 _PROBE = "Zq9probe"
 _PROBE_ARGUMENTS = {"text": "007", "count": 2}
 _PROBE_PARAMETERS = {
@@ -33,11 +35,15 @@ class Renderer:
         now: datetime | None,
         thinking: bool | None,
         written: str | None = None,
+        vision: Vision | None = None,
     ) -> None:
         self._tokenizer, self._tokens, self._thinking = tokenizer, tokens, thinking
         stamp = (now or datetime.now()).strftime
         source, self._is_users = written or tokenizer.get_chat_template(), bool(written)
+        # A processor adds the BOS that its template leaves out.
+        self._vision, self._bos = vision, tokens.decode(tokens.beginning) if vision else ""
         self._source = _CLOCK.sub(lambda call: repr(stamp(call[2])), source)
+        self._wants_parts = self._probes_shown(as_parts) > self._probes_shown(dict)
         self._end_of_turn, self.end_token = self._find_end_of_turn()
         if _PROBE not in self._apply([GREETING | {"content": _PROBE}], for_reply=True):
             raise self._fault("does not write the user's message.")
@@ -109,6 +115,28 @@ class Renderer:
         for_reply: bool = False,
         thinking: bool | None = None,
     ) -> str:
+        """An image's tag ends up where the template would have written the image's token."""
+        tags = [tag for message in messages for tag in TAG.findall(message["content"])]
+        token = self._vision.token if tags and self._vision and self._places_images else None
+        shaped = [
+            as_parts(one) if self._wants_parts or (token and TAG.search(one["content"])) else one
+            for one in messages
+        ]
+        text = self._run(shaped, tools, for_reply, thinking)
+        for tag in tags if token and text.count(token) == len(tags) else ():
+            text = text.replace(str(token), tag, 1)
+        if self._vision and TAG.findall(text) != tags:
+            cause = f"does not show each of the conversation's {len(tags)} image(s) once."
+            raise self._fault(cause, "Put the images in user messages")
+        return text
+
+    def _run(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Schema] = (),
+        for_reply: bool = False,
+        thinking: bool | None = None,
+    ) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
                 self._tokens.defuse(messages),
@@ -124,7 +152,7 @@ class Renderer:
         except Exception as error:  # a template is a program, and can fail in any way
             cause = f"rejects the conversation: {shorten(error, 160)}"
             raise self._fault(cause, "Change the messages to suit it") from None
-        return str(text)
+        return self._bos + str(text).removeprefix(self._bos)
 
     def _fault(self, cause: str, mend: str = "") -> InputError:
         if self._is_users:
@@ -138,6 +166,23 @@ class Renderer:
             return self._apply(messages, tools)
         except InputError:
             return ""
+
+    def _probes_shown(self, shape: Callable[[Message], Message]) -> int:
+        roles = ("system", "user", "assistant")
+        chat, shown = [shape({"role": role, "content": _PROBE}) for role in roles], 0
+        for messages in (chat, chat[1:]):
+            with suppress(InputError):
+                shown += self._run(messages).count(_PROBE)
+        return shown
+
+    @cached_property
+    def _places_images(self) -> bool:
+        """A template that knows only text is given the tags as text."""
+        assert self._vision
+        token, parts = self._vision.token, [{"type": "image"}, {"type": "text", "text": _PROBE}]
+        with suppress(InputError):
+            return token in self._run([GREETING | {"content": parts}])
+        return False
 
     @cached_property
     def _spacing(self) -> str:

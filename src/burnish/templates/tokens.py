@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
+from burnish.images import with_placeholders
 from burnish.types import CLOSE_THINKING, OPEN_THINKING, Ids
 
 # A Unicode noncharacter. Put inside a special token that a message spells out, it makes the
@@ -49,7 +50,8 @@ class Tokens:
         return (first,) if first == self._tokenizer.bos_token_id else ()
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        known = list(with_placeholders(ids))
+        return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
     def largest_ordinary_id(self) -> int:
         vocabulary = self._tokenizer.get_vocab().items()

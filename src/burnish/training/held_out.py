@@ -67,7 +67,7 @@ class HeldOut:
         means = {"score": mean_of(outcomes, "score"), "loss": mean_of(outcomes, "loss")}
         figures = [f"{measure} {mean:.3f}" for measure, mean in means.items() if mean is not None]
         self.say(f"Held-out, {label}: {', '.join(figures) or 'nothing was scored'}")
-        unscored = [outcome for outcome in outcomes if outcome.error is not None]
+        unscored = [outcome for outcome in outcomes if outcome.is_unscored]
         if unscored:
             count = f"{len(unscored)} held-out episode(s) were not scored"
             self.say(f"warning: {count}. Task {unscored[0].task}:\n{unscored[0].error}")

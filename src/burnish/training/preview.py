@@ -1,13 +1,16 @@
 """What a run would do, as `--dry-run` reports it."""
 
+from itertools import groupby
 from statistics import median_low
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from burnish.types import Sample, Turn
+from burnish.images import ImageToken
+from burnish.types import Ids, Sample, Turn
 
 if TYPE_CHECKING:
+    from burnish.templates.chat import ChatTemplate
     from burnish.training.plan import Plan
 
 
@@ -88,8 +91,17 @@ def _example(plan: "Plan") -> list[list[Span]]:
             shown = ()
         reply = template.decode(turn.sample.tokens) or "the model's reply"
         sequences[-1] += [
-            Span(text=template.decode(turn.prompt[len(shown) :]), trained=False),
+            Span(text=_spelled(template, turn.prompt[len(shown) :]), trained=False),
             Span(text=reply, trained=True),
         ]
         shown = turn.ids
     return sequences
+
+
+def _spelled(template: "ChatTemplate", ids: Ids) -> str:
+    """An image's placeholders are counted, since there may be thousands."""
+    runs = [tuple(run) for _, run in groupby(ids, key=lambda one: isinstance(one, ImageToken))]
+    return "".join(
+        f"{template.decode(run[:1])} x {len(run)}" if run[0] < 0 else template.decode(run)
+        for run in runs
+    )

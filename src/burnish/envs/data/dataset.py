@@ -16,7 +16,9 @@ from burnish.envs.data.parquet import name_labels
 from burnish.envs.data.raw_text import check_unmixed, holds_raw_text, is_raw, raw_task
 from burnish.envs.data.reading import Reading
 from burnish.envs.data.records import read_records
+from burnish.envs.data.row_images import Album
 from burnish.envs.data.rows import to_task
+from burnish.envs.task_images import labelled_input
 from burnish.errors import InputError, shorten
 from burnish.types import Task, as_text
 
@@ -54,7 +56,8 @@ class Dataset:
         for split, files in found.files.items():
             for file in map(Path, files):
                 name = file.as_posix().rpartition(f"{commit}/")[2]
-                reading = Reading(file, Columns(input_column, output_column), f"{id}, {name}")
+                columns = Columns(input_column, output_column)
+                reading = Reading(file, columns, f"{id}, {name}", is_local=False)
                 dataset._add(split, reading, name, found.labels)
         return dataset._with_dev()
 
@@ -81,13 +84,13 @@ class Dataset:
     def _add(self, split: str, reading: Reading, name: str, labels: dict[str, list[str]]) -> None:
         """A row without an id is called after `name`."""
         tasks = self.splits.setdefault(split, [])
-        columns = reading.columns
+        columns, album = reading.columns, Album(reading.image_folder)
         for number, row in read_records(reading):
             place, id_ = reading.place(number), f"{name}:{number}"
             name_labels(labels, row)
             try:
                 if not holds_raw_text(row, columns):
-                    tasks.append(to_task(row, id_, columns.input, columns.output, place))
+                    tasks.append(to_task(row, id_, columns.input, columns.output, place, album))
                 elif task := raw_task(row, id_, place):
                     tasks.append(task)
                 else:
@@ -147,7 +150,8 @@ def _read_once(path: Path, input: str | None, output: str | None, version: objec
 
 def input_hash(task: Task, purpose: str) -> float:
     """A stable number in [0, 1), the same for inputs that differ only in case or spacing."""
-    text = " ".join(unicodedata.normalize("NFC", as_text(task.input)).split()).casefold()
+    text = unicodedata.normalize("NFC", as_text(labelled_input(task)))
+    text = " ".join(text.split()).casefold()
     return int.from_bytes(hashlib.sha256(f"{purpose}:{text}".encode()).digest()[:6]) / 2**48
 
 

@@ -13,6 +13,7 @@ CONVERSATIONS = ("messages", "conversations")
 INPUTS = ("instruction", *PAIRS, *CONVERSATIONS)
 OUTPUTS = (*PAIRS.values(), "response")
 SYSTEMS = ("system", "system_prompt")
+IMAGES = ("image", "images")
 STRUCTURED = (*CONVERSATIONS, "metadata", "tools")
 
 _SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(

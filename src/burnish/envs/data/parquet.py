@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from burnish.envs.data.names import STRUCTURED, fold, folded
+from burnish.envs.data.names import CONVERSATIONS, IMAGES, STRUCTURED, fold, folded
 from burnish.envs.data.reading import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -145,7 +145,7 @@ class _Column:
             return lambda value: f"{value:f}"  # as text, since a float would lose 1.10's zero
         if types.is_temporal(kind):
             return str if types.is_duration(kind) else lambda value: value.isoformat()
-        return self._text if "binary" in str(kind) else _unchanged
+        return self._text_or_image if "binary" in str(kind) else _unchanged
 
     def _extension(self, kind: Any, depth: int) -> Convert:
         is_uuid = kind.extension_name == "arrow.uuid"
@@ -154,7 +154,7 @@ class _Column:
     def _unpadded(self, value: dict[str, Any]) -> dict[str, Any]:
         """Parquet gives each object of a column every key that any of them has."""
         kept = {key: item for key, item in value.items() if item is not None}
-        expected = fold(self._name) in folded(*STRUCTURED) or is_message(value)
+        expected = fold(self._name) in folded(*STRUCTURED, *IMAGES) or is_message(value)
         if len(kept) < len(value) and not expected:
             note = f"Null keys in {self._name!r} are left out: Parquet stores missing keys as null."
             self._reading.note(f"nulls in {self._name}", None, note)
@@ -163,12 +163,14 @@ class _Column:
     def _json(self, text: str) -> Any:
         return parse_cell(text, self._name)
 
-    def _text(self, data: bytes) -> str:
+    def _text_or_image(self, data: bytes) -> str | bytes:
         try:
             return data.decode()
         except UnicodeDecodeError:
+            if fold(self._name) in (*IMAGES, *CONVERSATIONS):
+                return data
             cause = f"The column {self._name!r} holds bytes that are not UTF-8 text."
-            raise InputError(cause, mend="Drop it. Images and sound are not supported.") from None
+            raise InputError(cause, mend="Drop it. If it holds images, call it `image`.") from None
 
 
 def _unchanged(value: Any) -> Any:

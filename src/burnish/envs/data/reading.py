@@ -32,9 +32,14 @@ class Reading:
     name: str = ""  # what places call it, if not by its path
     unit: str = ":"  # what stands between that and a row's number
     notes: dict[str, str] = field(default_factory=dict)
+    is_local: bool = True  # a stranger's rows may not name the user's files
 
     def __post_init__(self) -> None:
         self.name = self.name or str(self.path)
+
+    @property
+    def image_folder(self) -> Path | None:
+        return self.path.parent if self.is_local else None
 
     def place(self, number: int | None) -> str:
         return self.name if number is None else f"{self.name}{self.unit}{number}"

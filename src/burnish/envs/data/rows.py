@@ -3,9 +3,11 @@
 from functools import lru_cache
 from typing import Any
 
-from burnish.envs.data.names import CONVERSATIONS, OUTPUTS, PAIRS, SYSTEMS, fold, trim
+from burnish.envs.data.names import CONVERSATIONS, IMAGES, OUTPUTS, PAIRS, SYSTEMS, fold, trim
+from burnish.envs.data.row_images import Album, RowImages
 from burnish.envs.data.values import parse_cell
 from burnish.errors import EmptyPrompt, InputError, shorten, suggest
+from burnish.images.parts import with_images
 from burnish.messages import (
     as_messages,
     is_message,
@@ -25,21 +27,29 @@ def to_task(
     input_column: str | None,
     output_column: str | None,
     place: str = "",
+    album: Album | None = None,
 ) -> Task:
     """Columns that the shape does not use join the task's metadata."""
     row = _Row(row)
     output = row.named(output_column, "output") if output_column else None
-    prompt, paired_output = _read_prompt(row, input_column)
+    image_columns = [key for key in row.spelled(*IMAGES) if fold(key) != fold(input_column or "")]
+    images = RowImages(album or Album(None), [row[key] for key in image_columns])
+    prompt, paired_output = _read_prompt(row, input_column, images)
     if not output_column:
         output = row.take(paired_output, *OUTPUTS)
-    prompt, output = _with_gold(prompt, _transcript(output) or output)
+    prompt, output = _with_gold(prompt, _transcript(output, images) or output)
+    if images.are_required:
+        prompt = with_images(as_messages(prompt), images.unplaced())
+        for key in image_columns:
+            del row[key]
     if not _asks_something(prompt):
         raise EmptyPrompt("The row's input is empty.", mend="Fill it in, or delete the row.")
     if _is_filled(system := row.take(*SYSTEMS)):
         prompt = with_system(as_messages(prompt), as_text(system))
     task_id = row.take("id")
     task_id = as_text(task_id) if _is_filled(task_id) else default_id
-    return Task(task_id, prompt, output, _metadata(row), _place=place)
+    offer = images.offer() if image_columns and not images.are_required else {}
+    return Task(task_id, prompt, output, _metadata(row) | offer, _place=place)
 
 
 class _Row(dict[str, Any]):
@@ -62,6 +72,10 @@ class _Row(dict[str, Any]):
                 if keys[0] in self and keys[0] not in found:
                     found.append(keys[0])
         return found
+
+    def spelled(self, *names: str) -> list[str]:
+        """As `find`, for columns that may be mere metadata, and so may differ only in case."""
+        return [key for name in names for key in self._spellings.get(name, ()) if key in self]
 
     def filled(self, *names: str) -> list[str]:
         return [key for key in self.find(*names) if _is_filled(self[key])]
@@ -93,12 +107,13 @@ def _spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
     return spellings
 
 
-def _read_prompt(row: _Row, column: str | None) -> tuple[Prompt, str]:
+def _read_prompt(row: _Row, column: str | None, images: RowImages) -> tuple[Prompt, str]:
     """The prompt, and the name of the column that usually holds its answer."""
     if column:
         value = row.named(column, "input")
-        is_chat = fold(column) in CONVERSATIONS and _is_filled(value)
-        return _conversation(parse_cell(value, column)) if is_chat else _prompt(value), "output"
+        if fold(column) in CONVERSATIONS and _is_filled(value):
+            return _conversation(parse_cell(value, column), images), "output"
+        return _prompt(value, images), "output"
     if not (present := row.find(*CONVERSATIONS, "instruction", *PAIRS)):
         raise InputError(
             f"The row has no input column. It has: {shorten(', '.join(row)) or 'nothing'}.",
@@ -114,7 +129,7 @@ def _read_prompt(row: _Row, column: str | None) -> tuple[Prompt, str]:
     if not inputs:
         return "", "output"
     if inputs[0] in CONVERSATIONS:
-        return _conversation(parse_cell(row.take(inputs[0]), inputs[0])), "output"
+        return _conversation(parse_cell(row.take(inputs[0]), inputs[0]), images), "output"
     if len(inputs) > 1 and inputs != ["instruction", "input"]:
         raise InputError(
             f"The row has both {inputs[0]!r} and {inputs[-1]!r}, and either could be the input.",
@@ -123,22 +138,23 @@ def _read_prompt(row: _Row, column: str | None) -> tuple[Prompt, str]:
     if inputs[0] == "instruction":
         parts = (row.take("instruction"), row.take("input", "context"))
         return "\n\n".join(as_text(part) for part in parts if _is_filled(part)), "output"
-    return _prompt(row.take(inputs[0])), PAIRS[inputs[0]]
+    return _prompt(row.take(inputs[0]), images), PAIRS[inputs[0]]
 
 
-def _prompt(value: Any) -> Prompt:
-    return _transcript(value) or (as_text(value) if _is_filled(value) else "")
+def _prompt(value: Any, images: RowImages) -> Prompt:
+    return _transcript(value, images) or (as_text(value) if _is_filled(value) else "")
 
 
-def _transcript(value: Any) -> list[Message] | None:
+def _transcript(value: Any, images: RowImages) -> list[Message] | None:
     """The messages that a value holds, if that is what it holds."""
     listed = value.get("messages") if isinstance(value, dict) else value
     is_chat = isinstance(listed, list) and any(map(is_message, listed))
-    return _conversation(listed) if is_chat else None
+    return _conversation(listed, images) if is_chat else None
 
 
-def _conversation(value: Any) -> list[Message]:
-    return tidy_messages(list(map(_with_tool_calls, value)) if isinstance(value, list) else value)
+def _conversation(value: Any, images: RowImages) -> list[Message]:
+    listed = list(map(_with_tool_calls, value)) if isinstance(value, list) else value
+    return tidy_messages(images.embed(listed))
 
 
 def _with_tool_calls(item: Any) -> Any:

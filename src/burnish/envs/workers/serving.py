@@ -21,12 +21,14 @@ from typing import Any
 from burnish.envs.episode import Ending, Fault, Question, run_episode
 from burnish.envs.loaded import Contents
 from burnish.envs.loader import load_environment
+from burnish.envs.task_images import self_contained
 from burnish.envs.user_code import blaming
 from burnish.envs.workers.clock import Account, Clock, awaiting, current_account
 from burnish.envs.workers.sealing import seal, unseal
 from burnish.envs.workers.usage import Watcher
 from burnish.envs.workers.wire import Marker, Orders, receive, send
 from burnish.errors import BurnishError, user_frames, user_traceback
+from burnish.images.parts import start_paths_at
 from burnish.types import Environment, Reply, Task
 
 _TICK_SECONDS = 0.05
@@ -66,13 +68,15 @@ def _load(orders: Orders) -> tuple[Environment, Contents]:
     sys.argv = [spec.target]
     sys.path[:0] = spec.import_roots
     watcher = Watcher(Path(spec.target)) if spec.kind == "code" else None
+    if spec.kind == "code":
+        start_paths_at(Path(spec.target).absolute().parent)
     random.seed(0)  # so that generated tasks are the same in every worker, and after a resume
     with blaming(spec.target, "Loading the environment"):
         loaded = load_environment(spec)
         contents = loaded.contents() if orders.wants_contents else Contents([], [], "")
     random.seed(f"{random.random()} {orders.seed}")  # but chance in episodes differs
     usage = watcher.stop() if watcher else contents.usage
-    train, dev = (list(map(seal, tasks)) for tasks in (contents.train, contents.dev))
+    train, dev = ([seal(self_contained(t)) for t in one] for one in (contents.train, contents.dev))
     return loaded.environment, replace(contents, train=train, dev=dev, usage=usage)
 
 
