@@ -374,3 +374,28 @@ def test_a_multi_turn_folder_trains_on_its_per_turn_rewards(project):
     overrides = {"environment.id": FIXTURES / "flash_ladder"}
     burnish.train(project.config, overrides=overrides, quiet=True)
     assert all(step["grad_norm"] > 0 for step in project.lines())
+
+
+def adopted(train, algorithm="opd", **top):
+    settings = {"model": "m", "algorithm": algorithm, "environment": {"id": "data"}, **top}
+    source = ConfigSource.read(settings | {"train": train}, {})
+    return source.load().train, " ".join(source.notes())
+
+
+def test_flashs_scale_of_the_distillation_loss_is_not_taken_for_an_anchor():
+    opd = {"teacher_model": "big", "kl_penalty_coef": 0.5}
+    train, notes = adopted(opd, "OPD", project="p")
+    assert train.kl_penalty_coef == 0 and "kl_penalty_coef scales" in notes
+    assert adopted(opd)[0].kl_penalty_coef == 0.5
+    assert adopted({"kl_penalty_coef": 0.5}, "grpo", project="p")[0].kl_penalty_coef == 0.5
+
+
+def test_flashs_forms_of_adapters_stops_and_teachers():
+    for given, read in (("warm/final", "warm"), ("warm/step-3", "warm/step-3")):
+        train, notes = adopted({"init_from_adapter": given}, "grpo", project="p")
+        assert train.init_from_adapter == read and ("'warm'" in notes) == (given != read)
+    for given in ("END", ["", "END"]):
+        assert adopted({"stop_sequences": given}, "grpo", project="p")[0].stop_sequences == ["END"]
+    assert adopted({"structured_outputs": "none"}, "grpo")[0].structured_outputs is None
+    with pytest.raises(InputError, match="a teacher on Flash's service"):
+        adopted({"teacher_model": "glm-5.3"}, project="p")

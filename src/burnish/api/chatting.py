@@ -4,15 +4,19 @@ import math
 import os
 import secrets
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from burnish.blocking import interruptible, run_blocking
-from burnish.config.schema import ComputeConfig, TrainConfig
+from burnish.config.schema import ComputeConfig, Config, TrainConfig
+from burnish.config.stored import stored_config
 from burnish.envs.episode import Question
 from burnish.errors import InputError, Unscored
 from burnish.messages import tidy_messages
 from burnish.runs.reference import TrainedAdapter, find_adapter
-from burnish.types import Message, Reply, Sampling
+from burnish.sampler.text import TextStream, undecided
+from burnish.templates.choosing import TEMPLATE_FILE, read_template
+from burnish.types import Message, Reply
 
 if TYPE_CHECKING:
     from burnish.training.rollouts import Player
@@ -30,20 +34,22 @@ class Chat:
         """Say something and get the reply. `on_text` receives it piece by piece."""
         from burnish.training.rollouts import RecordingPolicy
 
-        template = self._player.template
-        tokens: list[int] = []
-        streamed = 0
+        sampling, characters = self._player.sampling, TextStream(self._player.template.decode)
+        held, streamed = "", 0
 
-        def stream(whole: str) -> None:
+        def stream(piece: str) -> None:
             nonlocal streamed
-            if on_text and len(whole) > streamed:
-                on_text(whole[streamed:])
-                streamed = len(whole)
+            if on_text and piece:
+                on_text(piece)
+                streamed += len(piece)
 
         def on_token(token: int) -> None:
-            if token not in template.stop_ids:
-                tokens.append(token)
-                stream(template.decode(tokens).rstrip("\ufffd"))  # a character may span tokens
+            nonlocal held
+            if token not in sampling.stop_ids:
+                held += characters.add(token)
+                sure = len(held) - undecided(held, sampling.stop_sequences)
+                stream(held[:sure])
+                held = held[sure:]
 
         asked = [*self.messages, {"role": "user", "content": text}]
         policy = RecordingPolicy(self._player, secrets.randbits(56), on_token if on_text else None)
@@ -54,7 +60,7 @@ class Chat:
         if policy.cap:
             cause = f"The conversation fills {policy.cap}."
             raise InputError(cause, mend="Shorten it, or start a new one.")
-        stream(template.decode(tokens))
+        stream(policy.history[-1].written[streamed:])
         self.messages = [*asked, reply.message]
         return reply
 
@@ -84,16 +90,24 @@ def chat(
         raise InputError(f"The longest reply cannot be {max_tokens} tokens.", mend="Use 1 or more.")
     trained = find_adapter(os.fspath(run))
     manifest = trained.run.manifest() if trained.run else {}
+    if manifest:
+        config, written = stored_config(manifest["config"]), manifest.get("chat_template")
+    else:  # nothing in a bare adapter's folder can change a default, such as trust_remote_code
+        config = Config.model_construct()
+        has_template = (trained.folder / TEMPLATE_FILE).exists()
+        written = read_template(TEMPLATE_FILE if has_template else None, trained.folder)
     if max_tokens is None:
-        limit = manifest["config"]["train"]["max_completion_tokens"] if manifest else 0
-        max_tokens = max(limit, TrainConfig().max_completion_tokens)
-    thinking = manifest["config"].get("thinking") if manifest else None
-    player = run_blocking(_load(trained, temperature, max_tokens, thinking))
+        max_tokens = max(config.train.max_completion_tokens, TrainConfig().max_completion_tokens)
+    player = run_blocking(_load(trained, config, written, temperature, max_tokens))
     return Chat(player, manifest.get("system") if system is None else system)
 
 
 async def _load(
-    trained: TrainedAdapter, temperature: float, max_tokens: int, thinking: bool | None
+    trained: TrainedAdapter,
+    config: Config,
+    written: str | None,
+    temperature: float,
+    max_tokens: int,
 ) -> "Player":
     with interruptible():
         from burnish.model.blueprint import Blueprint
@@ -103,13 +117,21 @@ async def _load(
         from burnish.sampler.engine import LocalSampler
         from burnish.templates.chat import ChatTemplate
         from burnish.training.rollouts import Player
+        from burnish.training.sampling import for_evaluation
 
-        source = ModelSource.find(trained.model, trained.revision)
-        blueprint = Blueprint.read(source, ComputeConfig())
+        # The device and the number format suit this machine, which may not be the run's.
+        wanted = ComputeConfig(
+            backend=config.compute.backend, quantization=config.compute.quantization
+        )
+        source = ModelSource.find(trained.model, trained.revision, trusted=config.trust_remote_code)
+        blueprint = Blueprint.read(source, wanted)
         shape = blueprint.shape
-        template = ChatTemplate.load(source.folder, source.stop_ids(), thinking=thinking)
-        compute = plan_compute(blueprint, ComputeConfig(), min(max_tokens, shape.max_context), None)
+        choices = (config.thinking, written, source.trusted, config.image_processor)
+        template = ChatTemplate.load(source.folder, source.stop_ids(), None, *choices)
+        sampling = for_evaluation(config, template)
+        compute = plan_compute(blueprint, wanted, min(max_tokens, shape.max_context), None)
         model = blueprint.load(compute.placement)
         adapter = Adapter.load(trained.folder, shape.linear_shapes, model.device)
-    sampling = Sampling(temperature, max_tokens, stop_ids=template.stop_ids)
-    return Player(LocalSampler(model, compute), template, shape.max_context, sampling, adapter)
+    sampling = replace(sampling, temperature=temperature, max_tokens=max_tokens)
+    sampler = LocalSampler(model, compute, tokenizer=template.tokenizer)
+    return Player(sampler, template, shape.max_context, sampling, adapter)

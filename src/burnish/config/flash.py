@@ -20,10 +20,11 @@ _IDLE: dict[str, tuple[Any, ...]] = {
     "thinking_length_penalty_coef": (0,),
     "entropy_quantile": (1,),
     "stop_sequences": ([], ""),
-    "structured_outputs": ({}, "", False),
+    "structured_outputs": ({}, "", "none", False),
     "teacher_model": ("",),
     "init_from_adapter": ("",),
 }
+_HOSTED_TEACHERS = ("glm-5.3", "kimi-k3", "deepseek-v4.1-flash-1017")
 _UNFILLED_IDS = ("", "github:OWNER/REPO@REF:environment.py")  # as `flash env setup` leaves it
 _PUBLISHED_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -37,9 +38,13 @@ def adopt_flash(settings: dict[str, Any], folder: Path, nearby: Sequence[str]) -
     notes += _use_local_environment(settings, folder, nearby, surely_flash=bool(notes))
     train = settings.get("train")
     train = train if isinstance(train, dict) else {}
+    _drop_idle(train)
+    if isinstance(stop := train.get("stop_sequences"), str):
+        train["stop_sequences"] = [stop]
     if notes:
         _apply_flash_conventions(settings, train)
-    _drop_idle(train)
+        _refuse_hosted_teacher(train)
+        notes += _translate(train, settings["algorithm"], folder)
     return notes
 
 
@@ -80,6 +85,33 @@ def _apply_flash_conventions(settings: dict[str, Any], train: dict[str, Any]) ->
     for limit in ("max_steps", "max_examples"):
         if train.get(limit) == 0:  # no limit
             del train[limit]
+    if isinstance(stops := train.get("stop_sequences"), list):
+        train["stop_sequences"] = [stop for stop in stops if stop != ""]
+
+
+def _translate(train: dict[str, Any], algorithm: Any, folder: Path) -> Iterator[str]:
+    """The keys that Burnish has too, with another meaning or another form."""
+    if algorithm == "opd" and train.pop("kl_penalty_coef", None) is not None:
+        yield (
+            "kl_penalty_coef scales the distillation loss in Flash's opd, and is not used. "
+            "In Burnish's own configs it anchors to the starting adapter."
+        )
+    start = train.get("init_from_adapter")
+    if isinstance(start, str) and not os.path.exists(folder / start):  # noqa: PTH110
+        run, _, checkpoint = start.strip().rpartition("/")
+        if run and "/" not in run and checkpoint == "final":
+            train["init_from_adapter"] = run
+            yield f"init_from_adapter is read as the result of the run {shorten(run)!r} here."
+
+
+def _refuse_hosted_teacher(train: dict[str, Any]) -> None:
+    teacher = str(train.get("teacher_model")).strip()
+    if teacher.lower() in _HOSTED_TEACHERS and "teacher_url" not in train:
+        raise InputError(
+            f"{teacher!r} is a teacher on Flash's service, which Burnish cannot use.",
+            key="train.teacher_model",
+            mend="Name a hub model, a folder or a run, or set teacher_url to a server that has it.",
+        )
 
 
 def _drop_idle(train: dict[str, Any]) -> None:

@@ -11,12 +11,14 @@ from burnish.errors import RunError
 from burnish.forest import Forest
 from burnish.images import with_placeholders
 from burnish.model.backend import Backend
-from burnish.model.distribution import log_distribution
+from burnish.model.distribution import log_distribution, pack
 from burnish.model.memory import Compute
+from burnish.sampler.guide import Guide
 from burnish.sampler.prefix_cache import PrefixCache
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
-from burnish.types import Ids, Mask, Sample
+from burnish.sampler.truncation import likely, truncates
+from burnish.types import Ids, Sample
 
 
 class LocalSampler:
@@ -31,6 +33,7 @@ class LocalSampler:
     ) -> None:
         """Stop sequences and grammars need the `tokenizer`."""
         self._model, self._compute, self._on_progress = model, compute, on_progress
+        self._tokenizer = tokenizer
         self._waiters: dict[Generation, asyncio.Future[Sample]] = {}
         self._engine: asyncio.Task[None] | None = None
         self.prefilled_tokens = 0
@@ -40,7 +43,7 @@ class LocalSampler:
         self, request: Request, on_token: Callable[[int], None] | None = None
     ) -> Sample:
         self._check(request)
-        generation = Generation(request, on_token)
+        generation = Generation(request, on_token, self._guide(request))
         self._waiters[generation] = asyncio.get_running_loop().create_future()
         self._scheduler.waiting.append(generation)
         if self._engine is None or self._engine.done():
@@ -73,6 +76,13 @@ class LocalSampler:
                 f"Prompt and reply must fit the context of {model.max_context} tokens."
             )
 
+    def _guide(self, request: Request) -> Guide | None:
+        if not (request.sampling.stop_sequences or request.sampling.grammar):
+            return None
+        if self._tokenizer is None:
+            raise ValueError("Stop sequences and grammars need a sampler with a tokenizer.")
+        return Guide(request, self._tokenizer, self._model.vocabulary)
+
     async def _run(self) -> None:
         try:
             while self._scheduler.waiting or self._scheduler.running:
@@ -95,10 +105,12 @@ class LocalSampler:
         logits = self._decoding.step([one.next_input for one in batch], batch[0].request.adapter)
         tokens, logprobs = draw(logits, batch)
         for generation, token, logprob in zip(batch, tokens, logprobs, strict=True):
-            generation.tokens.append(token)
-            generation.logprobs.append(logprob)
-            if generation.on_token:
-                generation.on_token(token)
+            try:
+                generation.add(token, logprob)
+            except Exception as error:  # its own grammar or callback: the others go on
+                generation.abandoned = True
+                if (waiter := self._waiters.get(generation)) and not waiter.done():
+                    waiter.set_exception(error)
         ended, rows = self._scheduler.retire()
         if ended:
             self._decoding.keep(rows)
@@ -129,8 +141,8 @@ def draw(logits: Tensor, batch: Sequence[Generation]) -> tuple[list[int], list[f
     """Each row's next token and its log-probability, from that row's own random numbers."""
     samplings = [one.request.sampling for one in batch]
     temperatures = [sampling.temperature for sampling in samplings]
-    masks = [Mask(one.request.sampling.barred(len(one.tokens))) for one in batch]
-    logprobs = log_distribution(logits, temperatures, masks)
+    logprobs = log_distribution(logits, temperatures, [one.mask for one in batch])
+    _truncate(logprobs, batch)
     if any(temperatures):
         cumulative = logprobs.exp().cumsum_(-1)
         # In (0, 1], so the first token that reaches the point has a probability above zero.
@@ -148,3 +160,17 @@ def draw(logits: Tensor, batch: Sequence[Generation]) -> tuple[list[int], list[f
             mend="Lower train.learning_rate. If no step has run, the model's weights are damaged.",
         )
     return tokens[:, 0].tolist(), chosen.tolist()
+
+
+def _truncate(logprobs: Tensor, batch: Sequence[Generation]) -> None:
+    """Narrows each row to its likely tokens, which become what its generation allows."""
+    alike: dict[tuple[int | None, float, float], list[int]] = {}
+    for row, generation in enumerate(batch):
+        if truncates(sampling := generation.request.sampling):
+            alike.setdefault((sampling.top_k, sampling.top_p, sampling.min_p), []).append(row)
+    for limits, rows in alike.items():
+        chosen = logprobs[rows]
+        kept = likely(chosen, *limits)
+        logprobs[rows] = chosen.masked_fill_(~kept, -torch.inf).log_softmax(-1)
+        for row, flags in zip(rows, kept.cpu().numpy(), strict=True):
+            batch[row].allowed = pack(flags)

@@ -16,12 +16,15 @@ class Request:
     sampling: Sampling
     seed: int = 0
     adapter: "Adapter | None" = None  # None is the base model
+    begun: str = ""  # the reply's start that is in the prompt: an opened <think>, or a prefill
+    calls: tuple[str, ...] = ()  # the starts of tool calls, which a grammar lets pass
 
 
 class Sampler(Protocol):
     async def sample(
         self, request: Request, on_token: Callable[[int], None] | None = None
-    ) -> Sample: ...
+    ) -> Sample:
+        """`on_token` gets each token but one that completes a stop sequence."""
 
     def reset(self) -> None:
         """Forgets cached prefixes, so that what follows does not depend on what came before."""

@@ -3,9 +3,13 @@
 import random
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from burnish.sampler.protocol import Request
-from burnish.types import FinishReason, Ids, Sample
+from burnish.types import FinishReason, Ids, Mask, Sample
+
+if TYPE_CHECKING:
+    from burnish.sampler.guide import Guide
 
 _REFILL_SHARE = 8  # a running batch waits until an eighth of it is free: each prefill is a pass
 
@@ -13,12 +17,21 @@ _REFILL_SHARE = 8  # a running batch waits until an eighth of it is free: each p
 class Generation:
     """A request in progress."""
 
-    def __init__(self, request: Request, on_token: Callable[[int], None] | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        on_token: Callable[[int], None] | None = None,
+        guide: "Guide | None" = None,
+    ) -> None:
         self.request = request
         self.on_token = on_token
         self.random = random.Random(request.seed)
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self._guide = guide
+        self.allowed = guide.allowed(0) if guide else None  # for the next token
+        self._were_allowed: list[bytes | None] = []
+        self._stop_sequence: str | None = None
         self.abandoned = False
         self.prompt_copy = object()  # the same for rows that read one copy of their prompt
 
@@ -27,17 +40,34 @@ class Generation:
         return (self.tokens or self.request.prompt)[-1]
 
     @property
+    def mask(self) -> Mask:
+        return Mask(self.request.sampling.barred(len(self.tokens)), self.allowed)
+
+    @property
     def finish_reason(self) -> FinishReason | None:
         sampling = self.request.sampling
-        if self.tokens and self.tokens[-1] in sampling.stop_ids:
+        if self._stop_sequence or (self.tokens and self.tokens[-1] in sampling.stop_ids):
             return "stop"
         return "length" if len(self.tokens) >= sampling.max_tokens else None
+
+    def add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self._were_allowed.append(self.allowed)
+        guide = self._guide
+        if guide and token not in self.request.sampling.stop_ids:
+            self._stop_sequence = guide.add(token)
+        if self.on_token and not self._stop_sequence:
+            self.on_token(token)
+        self.allowed = guide.allowed(len(self.tokens)) if guide and not self.finish_reason else None
 
     def sample(self) -> Sample:
         adapter = self.request.adapter
         versions = (adapter.version if adapter else 0,) * len(self.tokens)
         reason = self.finish_reason or "length"
-        return Sample(tuple(self.tokens), tuple(self.logprobs), versions, reason)
+        allowed = tuple(self._were_allowed) if any(self._were_allowed) else ()
+        drawn = (tuple(self.tokens), tuple(self.logprobs), versions)
+        return Sample(*drawn, reason, allowed, self._stop_sequence)
 
 
 class Scheduler:

@@ -12,12 +12,13 @@ from burnish.envs.respondent import Capped, Respondent
 from burnish.errors import InputError, Unscored
 from burnish.messages import spell_out
 from burnish.sampler.protocol import Request, Sampler
+from burnish.training import replies
 from burnish.training.schedule import derive_seed
 from burnish.types import Group, Ids, Message, Reply, Reward, Rollout, Sample, Sampling, Task, Turn
 
 if TYPE_CHECKING:
     from burnish.model.lora import Adapter
-    from burnish.templates.chat import ChatTemplate, Exchange
+    from burnish.templates.chat import ChatTemplate, Exchange, Prompt
 
 GATE_PATIENCE_SECONDS = 5.0
 _MOST_CHARACTERS_A_TOKEN = 32
@@ -86,7 +87,7 @@ class RecordingPolicy(Respondent):
 
     def start(self) -> None:
         super().start()
-        self._history: list[Exchange] = []
+        self.history: list[Exchange] = []
         self._spent: dict[int, int] = {}
         self.turns: dict[int, Turn] = {}
         self.conversation: list[Message] = []
@@ -97,32 +98,36 @@ class RecordingPolicy(Respondent):
         if max(map(len, told), default=0) > _MOST_CHARACTERS_A_TOKEN * player.context:
             self._room(player.context)  # refuses, without the wait to tokenise it
         try:
-            prompt = player.template.prompt(question.messages, question.tools, self._history)
+            prompt = player.template.prompt(question.messages, question.tools, self.history)
         except InputError as error:
             raise Unscored(error.cause) from None
         sampling = replace(player.sampling, max_tokens=self._room(len(prompt.ids)))
         spent = self._spent
         spent[turn] = sampling.max_tokens  # held, for an episode that asks several things at once
         try:
-            sample = await self._draw(prompt.ids, sampling, turn)
+            sample = await self._draw(prompt, sampling, turn)
         finally:
             del spent[turn]
         spent[turn] = len(sample.tokens)
-        exchange = player.template.read(prompt, sample, turn)
-        self._history.append(exchange)
+        exchange = replies.read(player.template, prompt, sample, turn)
+        self.history.append(exchange)
         text = spell_out(exchange.reply.message)
-        self.turns[turn] = Turn(prompt.ids, sample, text, sampling, question)
+        thought = replies.thinking_tokens(player.template, exchange)
+        self.turns[turn] = Turn(prompt.ids, sample, text, sampling, question, thought)
         asked = question.messages if question.prefill is None else question.messages[:-1]
         self.conversation = [*asked, exchange.reply.message]
         return exchange.reply
 
-    async def _draw(self, prompt: Ids, sampling: Sampling, turn: int) -> Sample:
+    async def _draw(self, prompt: "Prompt", sampling: Sampling, turn: int) -> Sample:
         if self._wait_to_start:
             await self._wait_to_start()
-        if (prompt, turn) not in self._drawn:
-            request = Request(prompt, sampling, derive_seed(self._seed, turn), self._player.adapter)
-            self._drawn[prompt, turn] = await self._player.sampler.sample(request, self._on_token)
-        return self._drawn[prompt, turn]
+        player, ids = self._player, prompt.ids
+        if (ids, turn) not in self._drawn:
+            calls = replies.call_openings(player.template, prompt) if sampling.grammar else ()
+            seed, begun = derive_seed(self._seed, turn), replies.begun(prompt)
+            request = Request(ids, sampling, seed, player.adapter, begun, calls)
+            self._drawn[ids, turn] = await player.sampler.sample(request, self._on_token)
+        return self._drawn[ids, turn]
 
     def _room(self, prompt_tokens: int) -> int:
         player = self._player
