@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from test_tools import PUBLISHED, published
 from tiny import CHATML, END, OTHER_END, assert_close, example, make_tokenizer, sample_all
 from transformers import AutoTokenizer, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -22,7 +23,7 @@ from burnish.config.stored import stored_config
 from burnish.envs.episode import Question
 from burnish.errors import InputError, Unscored
 from burnish.learner.learner import Learner
-from burnish.messages import tidy_schemas
+from burnish.messages import tidy_messages, tidy_schemas
 from burnish.model.distribution import log_distribution, pack, unpack
 from burnish.sampler.engine import LocalSampler, draw
 from burnish.sampler.guide import Guide
@@ -30,6 +31,7 @@ from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation
 from burnish.sampler.text import TextStream
 from burnish.templates.chat import ChatTemplate
+from burnish.templates.choosing import BUILT_IN
 from burnish.training.rollouts import Player, RecordingPolicy
 from burnish.training.sampling import for_evaluation, for_training
 from burnish.types import Mask, Sampling
@@ -44,6 +46,8 @@ SCHEMA = {
     "additionalProperties": False,
 }
 ASKED = [{"role": "user", "content": "Hi"}]
+PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}}
+ADDING = {"name": "add", "arguments": {"a": 1}}
 YES_OR_NO = {"choice": ["yes", "no"]}
 
 
@@ -78,7 +82,8 @@ class Scripted:
                 raise Refused(self.tokenizer.decode([token]))
             generation.add(token, 0.0)
             if generation.finish_reason:
-                return generation.sample()
+                break
+        return generation.sample()
 
 
 @pytest.fixture(scope="module")
@@ -89,8 +94,8 @@ def tokenizer():
     return made
 
 
-def scripted(tokenizer, *pieces, opened=False, thinking=None, **train):
-    template = ChatTemplate(tokenizer, thinking=opened or None)
+def scripted(tokenizer, *pieces, opened=False, thinking=None, written=None, **train):
+    template = ChatTemplate(tokenizer, thinking=opened or None, written=written)
     sampling = for_training(configured(thinking, **train), template)
     return Player(Scripted(tokenizer, pieces), template, 10_000, sampling)
 
@@ -298,11 +303,27 @@ def test_a_turn_with_tools_calls_one_or_follows_the_structure(tokenizer):
     def saying(text):
         return answer(scripted(tokenizer, text, structured_outputs=YES_OR_NO), tools=tools)[0]
 
-    (call,) = saying('<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>').tool_calls
+    (call,) = saying('<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>').tool_calls
     assert (call.name, call.arguments, saying("yes").text) == ("add", {"a": 1}, "yes")
-    for text in ("maybe", '<tool_call>\n{"name": "other"', "<tool_call>"):
+    for text in ("maybe", '<tool_call>{"name": "other"', "<tool_call>"):
         with pytest.raises(Refused):
             saying(text)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_call_passes_the_grammar_as_each_published_template_writes_it(name):
+    tools = tidy_schemas([{"name": "add", "description": "Adds.", "parameters": PARAMETERS}])
+    (call,) = tidy_messages([{"role": "assistant", "tool_calls": [ADDING]}])
+    player = scripted(published(name), structured_outputs=YES_OR_NO)
+    player.sampler.tokens = player.template.gold_turn(ASKED, call, tools).sample.tokens
+    assert [one.arguments for one in answer(player, tools=tools)[0].tool_calls] == [{"a": 1}]
+
+
+def test_the_space_after_a_plain_prompt_is_no_part_of_the_answer(tokenizer):
+    plain, streamed = partial(scripted, tokenizer, written=BUILT_IN["plain"]), []
+    assert answer(plain(" yes", structured_outputs=YES_OR_NO))[0].text == "yes"
+    reply = Chat(plain(" no way", stop_sequences=[" "]), None).send("Hi", on_text=streamed.append)
+    assert reply.text == "".join(streamed) == "no"
 
 
 def test_one_requests_dead_end_leaves_the_others_alone(tiny):
@@ -382,7 +403,7 @@ def test_a_run_trains_evaluates_and_chats_under_its_controls(project):
     train = """max_steps = 2\ntop_p = 0.9\nmask_truncated = true\nstop_sequences = ["!"]
     structured_outputs = { regex = "[ac]{2}(!x)?" }"""
     project.configure("grpo", train)
-    burnish.train(project.config, quiet=True)
+    burnish.train(project.config, quiet=True, skip_check=True)
     assert all(s["logprob_mismatch"] < 1e-4 and s["grad_norm"] > 0 for s in project.lines())
     replies = [one["reply"] for n in ("base", "step-2") for one in project.lines(f"eval/{n}.jsonl")]
     replies.append(burnish.chat("job", temperature=1.0).send("Hi").text)

@@ -34,14 +34,16 @@ class Chat:
         """Say something and get the reply. `on_text` receives it piece by piece."""
         from burnish.training.rollouts import RecordingPolicy
 
-        sampling, characters = self._player.sampling, TextStream(self._player.template.decode)
+        template, sampling = self._player.template, self._player.sampling
+        gap = template.require_chat().gap
+        characters = TextStream(template.decode, template.encode_rest(":") if gap else ())
         held, streamed = "", 0
 
         def stream(piece: str) -> None:
             nonlocal streamed
-            if on_text and piece:
-                on_text(piece)
-                streamed += len(piece)
+            if on_text and (shown := piece if streamed else piece.removeprefix(gap)):
+                on_text(shown)
+            streamed += len(piece)
 
         def on_token(token: int) -> None:
             nonlocal held

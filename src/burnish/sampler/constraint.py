@@ -18,6 +18,7 @@ class Constraint:
     ) -> None:
         self._grammar, self._vocabulary, self._answer = grammar, vocabulary, answer
         self._stop_ids, self._calls = list(request.sampling.stop_ids), request.calls
+        self._gap = request.gap
         self._thinking, self._calling = answer.thinking, False
         self._unchecked = ""  # the answer's text that the lagging matcher has yet to read
         self._start_answer(answer.prefilled)
@@ -56,7 +57,7 @@ class Constraint:
 
     def _start_answer(self, prefilled: str) -> None:
         has_thought = self._answer.has_thought
-        self._matcher = self._vocabulary.matcher(self._grammar, has_thought)
+        self._matcher = self._vocabulary.matcher(self._grammar, has_thought, self._gap)
         self._matcher.consume_tokens(self._vocabulary.tokens.greedy_tokenize(prefilled))
         self._lagging, self._unchecked = self._matcher.deep_copy(), ""
         may_think = self._grammar.may_think and not has_thought

@@ -25,7 +25,7 @@ class Grammar(NamedTuple):
     @classmethod
     def of(cls, structure: StructureConfig, may_think: bool = False) -> "Grammar":
         if structure.regex:
-            return cls(f"/{regex_to_lark(structure.regex)}/", may_think)
+            return cls(f"/{regex_to_lark(structure.regex, 'd')}/", may_think)
         if structure.choice:  # as one terminal, since a rule's alternatives are limited
             texts = (json.dumps(text, ensure_ascii=False) for text in structure.choice)
             return cls(f"CHOICE\nCHOICE: {' | '.join(texts)}", may_think)
@@ -56,8 +56,9 @@ class Vocabulary:
         self._compiled = lru_cache(maxsize=8)(self._compile)
         self.running_past = cache(self._running_past)
 
-    def matcher(self, grammar: Grammar, after_thinking: bool) -> LLMatcher:
-        return self._compiled(grammar.answer, after_thinking).deep_copy()
+    def matcher(self, grammar: Grammar, after_thinking: bool = False, gap: str = "") -> LLMatcher:
+        spacing = _SPACING_AFTER_THINKING if after_thinking else gap and f"{json.dumps(gap)}?"
+        return self._compiled(grammar.answer, spacing).deep_copy()
 
     def starting(self, text: bytes) -> Iterator[int]:
         """The tokens that spell some of the start of `text`, special ones included."""
@@ -69,8 +70,7 @@ class Vocabulary:
         pieces = self._ids.items()
         return [i for piece, i in pieces if piece.startswith(text) and piece[len(text) :].strip()]
 
-    def _compile(self, answer: str, after_thinking: bool) -> LLMatcher:
-        spacing = _SPACING_AFTER_THINKING if after_thinking else ""
+    def _compile(self, answer: str, spacing: str) -> LLMatcher:
         lark = f"{_OPTIONS}\nstart: {spacing} answer\nanswer: {answer}"
         limits = LLParserLimits(verbose_errors=False)
         return LLMatcher(self.tokens, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)

@@ -14,8 +14,9 @@ class Guide:
     def __init__(self, request: Request, tokenizer: Any, width: int) -> None:
         sampling = self._sampling = request.sampling
         decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        self._text = TextStream(decode, request.prompt[-1:] if request.begun else ())
-        self._answer, self._stops = AnswerStream(request.begun), StopFinder(sampling.stop_sequences)
+        self._text = TextStream(decode, request.prompt[-1:] if request.begun or request.gap else ())
+        self._answer = AnswerStream(request.begun, request.gap)
+        self._stops = StopFinder(sampling.stop_sequences)
         self._width, self._constraint = width, None
         if sampling.grammar:
             grammar = Grammar.read(sampling.grammar)

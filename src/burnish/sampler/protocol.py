@@ -18,6 +18,7 @@ class Request:
     adapter: "Adapter | None" = None  # None is the base model
     begun: str = ""  # the reply's start that is in the prompt: an opened <think>, or a prefill
     calls: tuple[str, ...] = ()  # the starts of tool calls, which a grammar lets pass
+    gap: str = ""  # spacing that the model writes first, and that is no part of the answer
 
 
 class Sampler(Protocol):

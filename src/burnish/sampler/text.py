@@ -38,13 +38,13 @@ class TextStream:
 class AnswerStream:
     """Text in, the part that is neither reasoning nor the spacing after it out."""
 
-    def __init__(self, begun: str = "") -> None:
+    def __init__(self, begun: str = "", gap: str = "") -> None:
         reasoning, self.prefilled = split_thinking(begun)
         self.has_thought = CLOSE_THINKING in begun
         self.thinking = reasoning is not None and not self.has_thought
         self.recent = begun.lstrip()[-len(CLOSE_THINKING) :]  # a tag may span tokens
         self._opening = begun.lstrip()  # for as long as it may become the opening tag
-        self._spacing = self.has_thought and not self.prefilled
+        self._spacing = (self.has_thought or bool(gap)) and not self.prefilled
 
     def add(self, text: str) -> str:
         if OPEN_THINKING.startswith(self._opening):

@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from burnish.templates.chat import ChatTemplate, Exchange, Prompt
 
 
-def begun(prompt: "Prompt") -> str:
-    """The part of the reply that is in the prompt."""
-    return opened_thinking(prompt.before_reply) + prompt.begun.replace(BREAK, "")
+def start_of_reply(template: "ChatTemplate", prompt: "Prompt") -> tuple[str, str]:
+    """The part of the reply that is in the prompt, and any spacing that is left to the model."""
+    gap = template.require_chat().gap
+    prefill = prompt.begun.replace(BREAK, "").removeprefix(gap)
+    return opened_thinking(prompt.before_reply) + prefill, "" if prefill else gap
 
 
 def call_openings(template: "ChatTemplate", prompt: "Prompt") -> tuple[str, ...]:
@@ -41,7 +43,7 @@ def read(template: "ChatTemplate", prompt: "Prompt", sample: Sample, turn: int) 
 
     tokens, whole = sample.tokens[:-1], spelled(sample.tokens)
     # Not an earlier one, which was in the reasoning or in an unfinished structure.
-    answer_start = len(whole) - len(AnswerStream(begun(prompt)).add(whole))
+    answer_start = len(whole) - len(AnswerStream(*start_of_reply(template, prompt)).add(whole))
     earliest = len(spelled(tokens).rstrip("\ufffd")) - len(stop) + 1
     start = max(answer_start, earliest)
     kept = whole[:start] + whole[start:].partition(stop)[0]
@@ -54,9 +56,9 @@ def read(template: "ChatTemplate", prompt: "Prompt", sample: Sample, turn: int) 
 
 def thinking_tokens(template: "ChatTemplate", exchange: "Exchange") -> int:
     """How many sampled tokens are reasoning. Its tags do not count."""
-    tokens, before = exchange.tokens, begun(exchange.prompt)
     if exchange.reply.thinking is None:
         return 0
+    tokens, (before, _) = exchange.tokens, start_of_reply(template, exchange.prompt)
     text = template.decode(tokens)
     if CLOSE_THINKING in before and CLOSE_THINKING not in text:
         return 0

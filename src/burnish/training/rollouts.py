@@ -124,8 +124,9 @@ class RecordingPolicy(Respondent):
         player, ids = self._player, prompt.ids
         if (ids, turn) not in self._drawn:
             calls = replies.call_openings(player.template, prompt) if sampling.grammar else ()
-            seed, begun = derive_seed(self._seed, turn), replies.begun(prompt)
-            request = Request(ids, sampling, seed, player.adapter, begun, calls)
+            begun, gap = replies.start_of_reply(player.template, prompt)
+            seed = derive_seed(self._seed, turn)
+            request = Request(ids, sampling, seed, player.adapter, begun, calls, gap)
             self._drawn[ids, turn] = await player.sampler.sample(request, self._on_token)
         return self._drawn[ids, turn]
 

@@ -7,6 +7,7 @@ from burnish.config.schema import Config
 from burnish.config.structure import KEY, StructureConfig
 from burnish.errors import InputError, shorten
 from burnish.sampler.grammar import Grammar, vocabulary_of
+from burnish.templates.rendering import GREETING
 from burnish.types import CLOSE_THINKING, OPEN_THINKING, Sampling
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def for_evaluation(config: Config, template: "ChatTemplate") -> Sampling:
 def _grammar(structure: StructureConfig, thinking: bool | None, template: "ChatTemplate") -> str:
     """Compiled once here, so that a mistake shows before any weights are loaded."""
     if thinking is None:
-        thinking = OPEN_THINKING in template.tokenizer.get_chat_template()
+        thinking = _thinks_unasked(template)
     try:
         vocabulary = vocabulary_of(template.tokenizer, template.stop_ids)
     except ValueError as error:
@@ -56,7 +57,7 @@ def _grammar(structure: StructureConfig, thinking: bool | None, template: "ChatT
             mend="Remove structured_outputs, or use a model with a byte-level tokenizer.json.",
         ) from None
     grammar = Grammar.of(structure, thinking)
-    matcher = vocabulary.matcher(grammar, after_thinking=False)
+    matcher = vocabulary.matcher(grammar)
     matcher.compute_bitmask()
     if problem := matcher.get_error():
         problem = "no text matches it" if "NoExtension" in problem else shorten(problem, 300)
@@ -67,3 +68,9 @@ def _grammar(structure: StructureConfig, thinking: bool | None, template: "ChatT
             "point into the schema itself.",
         )
     return grammar.written()
+
+
+def _thinks_unasked(template: "ChatTemplate") -> bool:
+    """Whether the model's template knows of reasoning, or the one in its place writes some."""
+    reply = template.gold_turn([GREETING], {"role": "assistant", "content": "Hello"}).sample.tokens
+    return OPEN_THINKING in f"{template.tokenizer.chat_template}{template.decode(reply)}"
