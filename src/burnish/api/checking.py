@@ -23,6 +23,7 @@ from burnish.envs.loader import Spec
 from burnish.envs.mixture import Member, check_needs, locate_members, named, with_own_keys
 from burnish.envs.workers.pool import WorkerPool
 from burnish.errors import InputError, RunError, shorten
+from burnish.redaction import redact
 
 if TYPE_CHECKING:
     from burnish.training.job import Job
@@ -197,9 +198,8 @@ def _joined(reports: Mapping[str, CheckReport], config: Config) -> CheckReport:
 
 
 def _named(name: str, finding: Finding) -> Finding:
-    texts = {
-        "message": named(name, finding.message),
-        "mend": finding.mend,
-        "detail": finding.detail,
-    }
-    return finding.model_copy(update={key: with_own_keys(name, texts[key]) for key in texts})
+    """Redacted here, since a worker does not know which secrets the config lists."""
+    fields = finding.model_dump() | {"message": named(name, finding.message)}
+    fields |= {key: with_own_keys(name, fields[key]) for key in ("message", "mend", "detail")}
+    texts = ("message", "prompt", "text", "detail")
+    return Finding.model_validate(fields | {key: redact(fields[key]) for key in texts})

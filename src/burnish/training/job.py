@@ -14,7 +14,6 @@ from burnish.envs.frozen.freezing import Footprint
 from burnish.envs.frozen.members import footprint_of, freeze_members, thaw_members
 from burnish.envs.host import Host
 from burnish.envs.loaded import Contents
-from burnish.envs.loader import Spec
 from burnish.envs.mixture import Member, Router, check_needs, combined, locate_members, open_members
 from burnish.runs.folder import Record, RunFolder
 
@@ -31,10 +30,6 @@ class Job:
     notes: list[str]
     created: datetime
     manifest: Record | None = None
-
-    @property
-    def spec(self) -> Spec:
-        return self.members[""].spec
 
     @property
     def host(self) -> Host:
