@@ -14,7 +14,13 @@ import pytest
 import torch
 from test_tools import PUBLISHED, published
 from tiny import CHATML, END, OTHER_END, assert_close, example, make_tokenizer, sample_all
-from transformers import AutoTokenizer, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    AutoTokenizer,
+    LlamaTokenizer,
+    MinPLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 import burnish
 from burnish.api.chatting import Chat
@@ -24,6 +30,7 @@ from burnish.envs.episode import Question
 from burnish.errors import InputError, Unscored
 from burnish.learner.learner import Learner
 from burnish.messages import tidy_messages, tidy_schemas
+from burnish.model.blueprint import Blueprint
 from burnish.model.distribution import log_distribution, pack, unpack
 from burnish.sampler.engine import LocalSampler, draw
 from burnish.sampler.guide import Guide
@@ -258,6 +265,8 @@ def test_the_learner_and_peft_normalise_over_the_samplers_tokens(tiny, tmp_path)
     [
         (["so</think>", "\n\n", "no"], {"opened": True}, "no"),
         (["<think>so</think>", "yes"], {"thinking": True}, "yes"),
+        (["\n<think>so</think>", "yes"], {"thinking": True}, "yes"),
+        (["\n\n"], {"thinking": True}, "refused \n"),
         (["yes"], {"thinking": True}, "yes"),
         (["<think>"], {"thinking": False}, "refused <"),
         (["<think>"], {}, "refused <"),
@@ -324,6 +333,23 @@ def test_the_space_after_a_plain_prompt_is_no_part_of_the_answer(tokenizer):
     assert answer(plain(" yes", structured_outputs=YES_OR_NO))[0].text == "yes"
     reply = Chat(plain(" no way", stop_sequences=[" "]), None).send("Hi", on_text=streamed.append)
     assert reply.text == "".join(streamed) == "no"
+
+
+def test_sentencepiece_keeps_its_spaces_and_its_characters_in_bytes():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *"▁ab", "▁a", "▁b"]
+    vocabulary = {piece: place for place, piece in enumerate(pieces)}
+    made = LlamaTokenizer(vocabulary, [("▁", "a"), ("▁", "b")])
+    made.chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    for text, options in (
+        ("a 日", {"stop_sequences": ["本 b"]}),
+        ("a 日本", {"stop_sequences": [" b"]}),
+        ("a 日本 b a", {"structured_outputs": {"regex": " ?a .. b a"}}),
+    ):
+        streamed = []
+        reply = Chat(scripted(made, "a 日本 b a", **options), None).send(
+            "a", on_text=streamed.append
+        )
+        assert reply.text == "".join(streamed) == text
 
 
 def test_one_requests_dead_end_leaves_the_others_alone(tiny):
@@ -422,3 +448,17 @@ def test_chat_uses_the_template_of_a_run_or_of_a_bare_adapter(project):
     template.unlink()
     for name, start in (("job", "Listen."), (bare, "Bare.")):
         assert burnish.chat(name)._player.template.prompt(ASKED).text.startswith(start)
+
+
+def test_chat_loads_the_model_as_its_run_did_and_a_bare_adapter_trusts_nothing(
+    project, monkeypatch
+):
+    chosen = {"trust_remote_code": True, "compute.backend": "general", "eval.max_examples": 0}
+    chosen |= {"compute.quantization": "8bit", "train.max_steps": 1}
+    burnish.train(project.config, overrides=chosen, quiet=True)
+    bare = shutil.copytree(project.run / "adapter", project.folder / "bare")
+    loaded, load = [], Blueprint.load
+    monkeypatch.setattr(Blueprint, "load", lambda *given: loaded.append(given[0]) or load(*given))
+    assert all(burnish.chat(name, max_tokens=2).send("Hi").finish_reason for name in ("job", bare))
+    choices = [(one.backend, one.quantization, one.source.trusted) for one in loaded]
+    assert choices == [("general", "8bit", True), ("tuned", None, False)]

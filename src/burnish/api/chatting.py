@@ -133,7 +133,7 @@ async def _load(
         sampling = for_evaluation(config, template)
         compute = plan_compute(blueprint, wanted, min(max_tokens, shape.max_context), None)
         model = blueprint.load(compute.placement)
-        adapter = Adapter.load(trained.folder, shape.linear_shapes, model.device)
+        adapter = Adapter.load(trained.folder, blueprint.adapted(None), model.device)
     sampling = replace(sampling, temperature=temperature, max_tokens=max_tokens)
     sampler = LocalSampler(model, compute, tokenizer=template.tokenizer)
     return Player(sampler, template, shape.max_context, sampling, adapter)

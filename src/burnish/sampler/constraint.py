@@ -63,12 +63,13 @@ class Constraint:
         may_think = self._grammar.may_think and not has_thought
         # What the reply may begin with instead of an answer.
         self._exits = [text.encode() for text in (*self._calls, *[OPEN_THINKING] * may_think)]
-        self._said = b""
+        self._said, self._may_break_line = b"", may_think
         self._follow_exits(prefilled.encode())
         if prefilled and self._matcher.is_error() and not self._exits:
             raise Unscored(f"The prefill {shorten(prefilled)!r} does not fit structured_outputs.")
 
     def _follow_exits(self, piece: bytes) -> None:
+        self._may_break_line &= not piece
         said = self._said = (self._said + piece).lstrip()
         self._exits = [one for one in self._exits if one[: len(said)] == said[: len(one)]]
         if taken := [one for one in self._exits if said.startswith(one)]:
@@ -90,6 +91,8 @@ class Constraint:
         flags = np.unpackbits(bitmap, count=size, bitorder="little").view(np.bool_) & alive
         for text in self._exits:
             flags[list(self._vocabulary.starting(text[len(self._said) :]))] = True
+        if self._may_break_line:  # as some models do before they open their reasoning
+            flags[list(self._vocabulary.starting(b"\n"))] = True
         flags[self._vocabulary.tokens.eos_tokens] = False
         flags[self._stop_ids] = alive and self._matcher.is_accepting()
         return flags

@@ -25,7 +25,7 @@ def call_openings(template: "ChatTemplate", prompt: "Prompt") -> tuple[str, ...]
     """How the template writes a call of each offered tool, up to the end of the tool's name."""
     if not prompt.tools:
         return ()
-    probe = "Zq9probe"
+    probe = "Xk7tool"
     call = {"role": "assistant", "tool_calls": [{"name": probe, "arguments": {}}]}
     asked, reply = tidy_messages([GREETING, call])
     written = template.decode(template.gold_turn([asked], reply, prompt.tools).sample.tokens)
