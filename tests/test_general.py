@@ -133,6 +133,17 @@ def test_a_reply_that_holds_the_placeholder_is_trained_as_it_was_sampled(model_f
     assert_close(loaded.model.logits(hidden)[0], sampled)
 
 
+def test_a_model_that_cannot_see_is_not_shown_images(model_folder):
+    forest = Forest.of([picture("idefics3", 1)])
+    with pytest.raises(burnish.InputError, match="does not take images"):
+        Loaded.of(model_folder("gpt2")).model.hidden(forest, [0], None, False)
+
+
+def test_a_model_without_attention_samples_from_its_state(tmp_path, capsys):
+    assert_equals_transformers(save_model(tmp_path, "mamba"))
+    assert "Sampling will be slow" not in capsys.readouterr().err
+
+
 def test_a_model_without_a_cache_samples_correctly_and_says_that_it_is_slow(tmp_path, capsys):
     assert_equals_transformers(save_model(tmp_path, "openai-gpt"))
     assert "Sampling will be slow" in capsys.readouterr().err

@@ -21,6 +21,8 @@ from burnish.model.lora import Adapter
 from burnish.model.quantisation import quantise_linears
 from burnish.model.source import ModelSource
 
+_TRIAL_TOKENS = 16
+
 
 class GeneralModel:
     shares_prefixes = False
@@ -45,8 +47,8 @@ class GeneralModel:
                 on_progress()
         self._adapting = Adapting(model.to(self.device), shape.linear_shapes)
         # As a share of the logits' spread. In bfloat16, the shape of a batch changes the rounding.
-        self._tolerance = 1e-3 if self.dtype == torch.float32 else 0.2
-        trial = torch.arange(6, device=self.device)[None] * 7 % (self.vocabulary - 9) + 9
+        self._tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+        trial = torch.arange(_TRIAL_TOKENS, device=self.device)[None] * 7 % (self.vocabulary - 9) + 9
         try:
             self._network = Network(model, self.device, on_progress)
             self._check(source, trial)
@@ -93,7 +95,7 @@ class GeneralModel:
         if not self._agree(self._network.whole(other_end)[0, :3], expected[:3]):
             raise not_causal(source, "a token's logits change with the tokens after it")
         hidden = self._network.read([tuple(trial[0].tolist())]).hidden[0]
-        pieces = torch.cat([self.logits(piece)[0] for piece in hidden.split(4)])
+        pieces = torch.cat([self.logits(piece)[0] for piece in hidden.tensor_split(2)])
         if expected.shape[1] != self.vocabulary or not self._agree(pieces, expected):
             raise _unusable(source, "its logits do not follow from the input of its head alone")
 
@@ -105,10 +107,10 @@ class GeneralModel:
             if can_join(self._network.read([ids], use_cache=True).cache):
                 decoding = CachedDecoding(self._network, self._adapting)
                 decoding.prefill(Forest.of([ids]), nodes, nodes, None)
-                decoding.add([(nodes[:1], 1), (nodes[:4], 1)], 2)
-                decoding.step([ids[1], ids[4]], None)
-                found = decoding.step([ids[2], ids[5]], None)
-                return self._agree(found, self._network.whole(trial)[0, [2, 5]])
+                decoding.add([(nodes[:1], 1), (nodes[:-2], 1)], 2)
+                decoding.step([ids[1], ids[-2]], None)
+                found = decoding.step([ids[2], ids[-1]], None)
+                return self._agree(found, self._network.whole(trial)[0, [2, -1]])
         return False
 
     def _agree(self, found: Tensor, expected: Tensor) -> bool:

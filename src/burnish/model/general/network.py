@@ -48,7 +48,9 @@ class Network:
 
     def extend(self, tokens: Tensor, cache: Any, attended: Tensor, positions: Tensor) -> Tensor:
         """Adds a token to each row of the cache, and returns the logits for the next."""
-        inputs = {"attention_mask": attended, "use_cache": True, self._cache_name: cache}
+        inputs = {"use_cache": True, self._cache_name: cache}
+        if not all(cache.is_linear):  # a model without attention would multiply by the mask
+            inputs["attention_mask"] = attended
         if "position_ids" in self._accepted:
             inputs["position_ids"] = positions[:, None]
         return self._run(tokens[:, None], inputs)[0].logits

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from burnish.errors import InputError
 from burnish.images import ImageToken, image_inputs, with_placeholders
 from burnish.types import Ids
 
@@ -37,6 +38,13 @@ class Vision:
         if min(ids) >= 0:
             yield Shown(ids, {})
             return
+        cross = getattr(self._model.config.get_text_config(), "cross_attention_layers", None)
+        if cross or "pixel_values" not in self._accepted:
+            raise InputError(
+                "This model does not take images in place of placeholder tokens.",
+                key="model",
+                mend="Choose one that does, such as SmolVLM, a Qwen-VL or Gemma 3.",
+            )
         images = tuple(dict.fromkeys(int(one) for one in ids if one < 0))
         inputs = self._inputs(ids, images)
         for name in [name for name in _MARKS if name in self._accepted][:1]:
