@@ -48,7 +48,9 @@ class GeneralModel:
         self._adapting = Adapting(model.to(self.device), shape.linear_shapes)
         # As a share of the logits' spread. In bfloat16, the shape of a batch changes the rounding.
         self._tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
-        trial = torch.arange(_TRIAL_TOKENS, device=self.device)[None] * 7 % (self.vocabulary - 9) + 9
+        # Arbitrary ids, past the first few, which tend to be special.
+        trial = torch.arange(_TRIAL_TOKENS, device=self.device)[None] * 7 % (self.vocabulary - 9)
+        trial += 9
         try:
             self._network = Network(model, self.device, on_progress)
             self._check(source, trial)
