@@ -37,7 +37,7 @@ max_completion_tokens = 8
 """
 TRAIN = {
     "sft": "max_steps = 12\nbatch_size = 4",
-    "grpo": "max_steps = 10\nprompts_per_step = 3\ngroup_size = 8",
+    "grpo": "max_steps = 8\nprompts_per_step = 3\ngroup_size = 8",
 }
 REWARD = """
 import re

@@ -256,6 +256,12 @@ def test_a_row_puts_its_images_where_it_has_places_for_them():
     ]:
         task = to_task(row, "1", None, None)
         assert (task.input[0]["content"], task.metadata) == (content, {})
+    row = {"image": {"bytes": png()}, "label": "red"}
+    assert to_task(row, "1", "image", "label").input[0]["content"] == red
+    with pytest.raises(InputError, match="output is an image"):
+        to_task(row, "1", "label", "image")
+    with pytest.raises(BadImage):
+        to_task({"input": "Q", "image": {"data": png()}}, "1", None, None)
     for images in ([url()], [url()] * 3):
         with pytest.raises(BadImage, match="another number of places"):
             to_task({"messages": chat, "images": images}, "1", None, None)

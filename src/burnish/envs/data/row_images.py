@@ -37,7 +37,8 @@ class RowImages:
 
     def __init__(self, album: Album, cells: list[Any]) -> None:
         self._album, self._placed = album, 0
-        self._sources = [one for cell in cells for one in _listed(cell) if unwrapped(one)]
+        listed = (one for cell in cells for one in _listed(cell))
+        self._sources = [one for one in listed if unwrapped(one) or holds_bytes(one)]
 
     def embed(self, messages: Any) -> Any:
         """A part that is only `{"type": "image"}` takes the column's next image."""
@@ -46,8 +47,7 @@ class RowImages:
     @property
     def are_required(self) -> bool:
         """Whether the row makes sense only with them, so that they are no mere metadata."""
-        held = (isinstance(unwrapped(source), bytes) for source in self._sources)
-        return bool(self._placed) or any(held)
+        return bool(self._placed) or any(map(holds_bytes, self._sources))
 
     def unplaced(self) -> list[str]:
         if 0 < self._placed < len(self._sources):
@@ -77,6 +77,11 @@ class RowImages:
             f"The row has {len(self._sources)} image(s), and another number of places for them.",
             mend='Give its `images` column one for each {"type": "image"} in its messages.',
         )
+
+
+def holds_bytes(cell: Any) -> bool:
+    inner = cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else ()
+    return isinstance(cell, bytes) or any(map(holds_bytes, inner))
 
 
 def _listed(cell: Any) -> list[Any]:

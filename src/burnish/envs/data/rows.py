@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from burnish.envs.data.names import CONVERSATIONS, IMAGES, OUTPUTS, PAIRS, SYSTEMS, fold, trim
-from burnish.envs.data.row_images import Album, RowImages
+from burnish.envs.data.row_images import Album, RowImages, holds_bytes
 from burnish.envs.data.values import parse_cell
 from burnish.errors import EmptyPrompt, InputError, shorten, suggest
 from burnish.images.parts import with_images
@@ -32,15 +32,16 @@ def to_task(
     """Columns that the shape does not use join the task's metadata."""
     row = _Row(row)
     output = row.named(output_column, "output") if output_column else None
-    image_columns = [key for key in row.spelled(*IMAGES) if fold(key) != fold(input_column or "")]
-    images = RowImages(album or Album(None), [row[key] for key in image_columns])
+    if output_column and holds_bytes(output):
+        raise InputError("The row's output is an image.", mend="Name a column of text.")
+    images = RowImages(album or Album(None), row.image_cells(input_column))
     prompt, paired_output = _read_prompt(row, input_column, images)
     if not output_column:
         output = row.take(paired_output, *OUTPUTS)
     prompt, output = _with_gold(prompt, _transcript(output, images) or output)
     if images.are_required:
         prompt = with_images(as_messages(prompt), images.unplaced())
-        for key in image_columns:
+        for key in row.image_columns():
             del row[key]
     if not _asks_something(prompt):
         raise EmptyPrompt("The row's input is empty.", mend="Fill it in, or delete the row.")
@@ -48,7 +49,7 @@ def to_task(
         prompt = with_system(as_messages(prompt), as_text(system))
     task_id = row.take("id")
     task_id = as_text(task_id) if _is_filled(task_id) else default_id
-    offer = images.offer() if image_columns and not images.are_required else {}
+    offer = {} if images.are_required else images.offer()
     return Task(task_id, prompt, output, _metadata(row) | offer, _place=place)
 
 
@@ -73,9 +74,19 @@ class _Row(dict[str, Any]):
                     found.append(keys[0])
         return found
 
-    def spelled(self, *names: str) -> list[str]:
-        """As `find`, for columns that may be mere metadata, and so may differ only in case."""
-        return [key for name in names for key in self._spellings.get(name, ()) if key in self]
+    def image_columns(self) -> list[str]:
+        """Unlike those of `find`, they may be mere metadata, and so may differ only in case."""
+        return [key for name in IMAGES for key in self._spellings.get(name, ()) if key in self]
+
+    def image_cells(self, input_column: str | None) -> list[Any]:
+        """Where the input column holds an image, that is all of the input."""
+        cells = {key: self[key] for key in self.image_columns()}
+        for key in [key for key in cells if fold(key) == fold(input_column or "")]:
+            if holds_bytes(cells[key]):
+                self[key] = ""
+            else:
+                del cells[key]
+        return list(cells.values())
 
     def filled(self, *names: str) -> list[str]:
         return [key for key in self.find(*names) if _is_filled(self[key])]
