@@ -15,8 +15,11 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from test_images import png
+from test_images import url as png_url
 
 from burnish.envs.data.hub import is_hub_id
+from burnish.images.parts import label_of
 
 NEW, OLD = "a" * 40, "b" * 40
 
@@ -57,6 +60,15 @@ REPOS = {
         "2.jsonl": ROW,
     },
     "me/broken": {"train.jsonl": ROW + b'{"words": "Q"}\n'},
+    "me/images": {
+        "README.md": card(dataset_info={"features": [{"name": "image", "dtype": "image"}]}),
+        "train.parquet": as_parquet(input=["Q"], image=[{"bytes": png(), "path": "a.png"}]),
+    },
+    "me/paths": {
+        "train.parquet": as_parquet(
+            input=["Q"], image=[[{"bytes": png(), "path": "a"}, {"path": "b"}]]
+        )
+    },
     "me/untrainable": {"test.jsonl": ROW},
     "me/script": {"script.py": b"open('ran', 'w')", "train.jsonl": ROW},
     "me/gated": {"train.jsonl": ROW},
@@ -177,6 +189,7 @@ REFUSED = {
     "me/broken": "no input column.*me/broken, train.jsonl:2",
     "me/untrainable": "no train split. It has: test",
     "me/script": "never run",
+    "me/paths": "is a path, which a dataset on the Hub may not give",
     "me/huge": "larger than the limit",
 }
 READ = ["me/labels", "me/csv", "me/csv@v1", f"me/csv {OLD}", "me/packed", "me/configs:two"]
@@ -184,7 +197,7 @@ READ = ["me/labels", "me/csv", "me/csv@v1", f"me/csv {OLD}", "me/packed", "me/co
 
 @pytest.fixture(scope="module")
 def online(load):
-    return load(*READ, *REFUSED)
+    return load(*READ, "me/images", *REFUSED)
 
 
 def test_splits_and_shards_are_found_and_classes_get_their_names(online):
@@ -196,6 +209,12 @@ def test_splits_and_shards_are_found_and_classes_get_their_names(online):
         "place": "me/labels, data/train-00001-of-00002.parquet, row 1",
         "warnings": ["Only train, dev and test splits are read, not extra."],
     }
+
+
+def test_an_image_cell_joins_the_input(online):
+    (((message,), _),) = online["me/images"]["train"]
+    assert message["content"] == f"{label_of(png_url())}Q"
+    assert list(message["images"].values()) == [png_url()]
 
 
 def test_values_keep_their_text(online):
