@@ -12,7 +12,7 @@ from tiny import CHATML, make_tokenizer
 
 import burnish
 from burnish import Reward, Task
-from burnish.algorithms.grpo import Grpo, is_flat
+from burnish.algorithms.grpo import Grpo
 from burnish.envs.host import LocalHost
 from burnish.sampler.engine import LocalSampler
 from burnish.templates.chat import ChatTemplate
@@ -93,8 +93,8 @@ def test_a_turn_is_compared_with_the_same_turn_of_the_episodes_that_have_it():
     group = [scored(1, 0, 5), scored(0, 1), scored(0.5)]
     advantages = [example.advantage for example in Grpo().examples([group])]
     assert advantages == [(0.5, -0.5, 0), (-0.5, 0.5)]
-    assert not is_flat(group)
-    assert is_flat([scored(0.35, 1), scored(0.35, 1, 7)])
+    assert not Grpo().is_flat(group)
+    assert Grpo().is_flat([scored(0.35, 1), scored(0.35, 1, 7)])
 
 
 TWO_TURNS = """

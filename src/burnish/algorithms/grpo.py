@@ -70,6 +70,3 @@ class Grpo:
             return trained_tokens / denominators[self.policy.denominator]
 
         return [replace(one, weight=weight(one.rollout)) for one in trained]
-
-
-is_flat = Grpo().is_flat

@@ -130,6 +130,7 @@ async def _load(
         shape = blueprint.shape
         choices = (config.thinking, written, source.trusted, config.image_processor)
         template = ChatTemplate.load(source.folder, source.stop_ids(), None, *choices)
+        template.require_chat()
         sampling = for_evaluation(config, template)
         compute = plan_compute(blueprint, wanted, min(max_tokens, shape.max_context), None)
         model = blueprint.load(compute.placement)

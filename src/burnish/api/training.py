@@ -19,12 +19,13 @@ from burnish.envs.frozen.freezing import edited_sources
 from burnish.envs.frozen.members import place_of, records_of
 from burnish.envs.mixture import locate_members, named
 from burnish.errors import InputError, shorten
-from burnish.invocation import command
+from burnish.invocation import command, from_here
 from burnish.runs.checkpoints import is_out_of_patience
 from burnish.runs.folder import Record, RunFolder
 from burnish.runs.locks import one_at_a_time
 from burnish.runs.status import RunStatus, status_of
 from burnish.training.amending import amended, binding, describe, differences, different_job
+from burnish.training.borrowing import changed_origins
 from burnish.training.preview import Preview
 from burnish.training.progress import Say
 from burnish.training.verdict import Verdict
@@ -191,8 +192,8 @@ class _Request:
         if not run.exists():
             return True
         changes = differences(run.manifest(), self._config)
-        is_same_job = not binding(changes) and not any(map(self._edited_files, self._frozen()))
-        return not is_same_job and ended_empty(run)
+        is_edited = any(map(self._edited_files, self._frozen())) or changed_origins(run.manifest())
+        return bool(binding(changes) or is_edited) and ended_empty(run)
 
     def _finished(self) -> Verdict | None:
         """The verdict, unless more is asked for."""
@@ -224,16 +225,16 @@ class _Request:
 
     def _edits(self) -> list[str]:
         """Warnings. Where the run's own sources are intact, these are another project's."""
-        warnings = []
+        changed = [str(from_here(path)) for path in changed_origins(self._run.manifest())]
         for name, frozen in self._frozen().items():
             if not (edited := self._edited_files(name)):
                 continue
             if not edited_sources(frozen, place_of(name, self._run.path)):
                 places = (frozen["origin"], self._place(name).absolute())
                 raise different_job(self._run, {f"{section_of(name)}.id": places})
-            warnings.append(
-                f"{named(name, shorten(', '.join(edited)))} changed after this run was created. "
-                "The run uses its frozen copy. To train on the new version, give it another "
-                "name, with --name."
-            )
-        return warnings
+            changed.append(named(name, shorten(", ".join(edited))))
+        return [
+            f"{files} changed after this run was created. The run uses its frozen copy. To train "
+            "on the new version, give it another name, with --name."
+            for files in changed
+        ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from burnish.checker.findings import Finding, Severity
 from burnish.checker.scripts import GOLD
 from burnish.checker.trials import Trial
-from burnish.envs.episode import Fault
+from burnish.envs.episode import NO_ANSWER, Fault
 from burnish.envs.scripted import NEVER_ASKED
 from burnish.types import Task
 
@@ -32,7 +32,7 @@ def find_faults(trials: Sequence[Trial], trains_on_reward: bool) -> Iterator[Fin
     """One finding for each kind. It fails where it would cost training much of its signal."""
     by_check = defaultdict(list)
     for trial in trials:
-        if trial.fault:
+        if trial.fault and trial.fault != NO_ANSWER:
             by_check[check_of(trial.fault, trial.task, trials)].append(trial)
     golds = sum(trial.kind == GOLD for trial in trials)
     for check, faulty in by_check.items():

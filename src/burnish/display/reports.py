@@ -110,20 +110,25 @@ def _headline(verdict: Verdict) -> str:
 
 def _figures(verdict: Verdict) -> Iterator[Line]:
     base, tuned = verdict.base, verdict.tuned
+    width = 7 if base.divergence is None else 11
     if verdict.verdict != "not measured":
         yield []
-        yield [(f"{'':7}{_columns(verdict)}", "dim")]
+        yield [(f"{'':{width}}{_columns(verdict)}", "dim")]
     for measure in sorted(get_args(Measure), key=lambda measure: measure != verdict.judged_by):
         if figures := _compared(verdict, measure):
-            yield [(f"{measure:7}{figures}", "bold" if measure == verdict.judged_by else "")]
+            yield [(f"{measure:{width}}{figures}", "bold" if measure == verdict.judged_by else "")]
     if verdict.started_from:
         yield [(f"The run started from {shorten(verdict.started_from, _EXAMPLE_WIDTH)}.", "dim")]
-    if verdict.judged_by == "loss" and base.score is None:
-        yield [("Loss leads because no reply was scored.", "dim")]
-    elif verdict.judged_by == "loss":
-        yield [("Loss leads because exact match says little about open-ended answers.", "dim")]
+    if verdict.judged_by != "score":
+        why = "exact match says little about open-ended answers"
+        why = "no reply was scored" if base.score is None else why
+        yield [(f"{verdict.judged_by.capitalize()} leads because {why}.", "dim")]
     elif verdict.verdict == "better" and (verdict.loss_difference or 0) > 0:
         yield [("Loss is on the gold answers' wording, which right replies need not use.", "dim")]
+    if base.divergence is not None:
+        yield [
+            ("Divergence is from the teacher, for each token. Closer is not always right.", "dim")
+        ]
     if base.truncated or tuned.truncated:
         counts = f"{base.truncated} before, {tuned.truncated} after"
         yield [(f"Replies cut off at max_completion_tokens: {counts}.", "dim")]
@@ -136,11 +141,12 @@ def _environments(verdict: Verdict) -> Iterator[Line]:
     if not verdict.environments:
         return
     width = max(map(len, ["environment", *verdict.environments])) + 2
+    by = max(len(part.judged_by) for part in verdict.environments.values())
     yield []
-    columns = f"{'tasks':>6}  {'by':5}{_columns(verdict):{_FIGURES_WIDTH}}verdict"
+    columns = f"{'tasks':>6}  {'by':{by}}{_columns(verdict):{_FIGURES_WIDTH}}verdict"
     yield [(f"{'environment':{width}}{columns}", "dim")]
     for name, part in verdict.environments.items():
-        figures = f"{part.judged_by:5}{_compared(part, part.judged_by):{_FIGURES_WIDTH - 1}} "
+        figures = f"{part.judged_by:{by}}{_compared(part, part.judged_by):{_FIGURES_WIDTH - 1}} "
         yield [
             (f"{name:{width}}{part.n:6,}  {figures}", ""),
             (part.verdict, _COLOURS[part.verdict]),
@@ -158,7 +164,7 @@ def _compared(judged: Judgement, measure: Measure) -> str:
     before, after = getattr(judged.base, measure), getattr(judged.tuned, measure)
     if before is None or after is None:
         return ""
-    interval = judged.interval if measure == "score" else judged.loss_interval
+    interval = getattr(judged, "interval" if measure == "score" else f"{measure}_interval")
     bounds = "{:+.3f} to {:+.3f}".format(*interval) if interval else "needs more tasks"
     return f"{before:8.3f} {after:8.3f} {after - before:+8.3f}   {bounds}"
 

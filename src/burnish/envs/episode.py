@@ -42,6 +42,7 @@ class Fault:
 
 
 Ending = Reward | Fault
+NO_ANSWER = Fault("reported-error", "The row has no answer to score against.")
 
 
 async def run_episode(

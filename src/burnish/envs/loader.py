@@ -34,6 +34,7 @@ class Spec:
     name: str = "run"  # for a run that is given no other
     frozen_in: str | None = None  # the run's folder, if it is loaded from there
     import_roots: tuple[str, ...] = ()  # copies of what was on sys.path when it was frozen
+    needs_answers: bool = True  # a teacher can do without them
 
     @property
     def needs_workers(self) -> bool:
@@ -76,10 +77,10 @@ def load_environment(spec: Spec) -> LoadedEnvironment:
     if spec.kind in ("data", "hub") and spec.frozen_in:
         return from_run(Path(spec.frozen_in), spec.params)
     if spec.kind == "data":
-        return from_data(Path(spec.target), spec.params)
+        return from_data(Path(spec.target), spec.params, spec.needs_answers)
     if spec.kind == "hub":
         assert spec.commit
-        return from_hub(spec.target, spec.commit, spec.params)
+        return from_hub(spec.target, spec.commit, spec.params, spec.needs_answers)
     if spec.kind == "reasoning-gym":
         return reasoning_gym.from_reasoning_gym(spec.target, spec.params)
     check_params(spec.params, ())

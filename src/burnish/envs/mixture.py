@@ -54,10 +54,11 @@ def check_needs(config: Config) -> None:
 
 
 def locate_members(config: Config, root: Path) -> dict[str, Spec]:
-    specs = {}
+    specs, needs_answers = {}, config.algorithm == "sft" or config.learns_from_reward
     for name, settings in config.members.items():
         with naming_errors(name):
-            specs[name] = locate(settings.id, settings.params, root)
+            spec = locate(settings.id, settings.params, root)
+        specs[name] = replace(spec, needs_answers=needs_answers)
     return specs
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from burnish.envs.data.dataset import Dataset
 from burnish.envs.data.raw_text import unused_with_raw_text
+from burnish.envs.episode import NO_ANSWER
 from burnish.envs.frozen.tasks import SPLITS, stored_tasks, tasks_file
 from burnish.envs.loaded import Contents, LoadedEnvironment, Usage, contents_of
 from burnish.envs.params import DATA_PARAMS, check_text_params
@@ -20,19 +21,23 @@ from burnish.envs.rewards.stock import (
 )
 from burnish.envs.single_turn import SingleTurn
 from burnish.envs.user_code import CODE_FILE
-from burnish.errors import InputError, shorten, suggest
+from burnish.errors import InputError, Unscored, shorten, suggest
 from burnish.messages import gold_messages, tool_calls_of
 from burnish.types import Reply, Task, ToolCall, is_structured
 
 MAX_CHOICES = 1000
 
 
-def from_data(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
-    return _with_stock_reward(partial(Dataset.read, path), path, params)
+def from_data(
+    path: Path, params: Mapping[str, Any], needs_answers: bool = True
+) -> LoadedEnvironment:
+    return _with_stock_reward(partial(Dataset.read, path), path, params, needs_answers)
 
 
-def from_hub(id: str, commit: str, params: Mapping[str, Any]) -> LoadedEnvironment:
-    return _with_stock_reward(partial(Dataset.from_hub, id, commit), id, params)
+def from_hub(
+    id: str, commit: str, params: Mapping[str, Any], needs_answers: bool = True
+) -> LoadedEnvironment:
+    return _with_stock_reward(partial(Dataset.from_hub, id, commit), id, params, needs_answers)
 
 
 def from_run(folder: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
@@ -42,7 +47,10 @@ def from_run(folder: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
         return stored_tasks(tasks_file(folder, split)) if split in SPLITS else []
 
     answers = (
-        gold_answer(t.output) for split in SPLITS for t in tasks(split) if not _gold_calls(t)
+        gold_answer(task.output)
+        for split in SPLITS
+        for task in tasks(split)
+        if gold_messages(task.output) and not _gold_calls(task)
     )
     environment = _scored(tasks, answers, params)
     describe = partial(contents_of, environment, str(folder), "the run's tasks")
@@ -53,6 +61,7 @@ def _with_stock_reward(
     read_columns: Callable[[str | None, str | None], Dataset],
     source: Path | str,
     params: Mapping[str, Any],
+    needs_answers: bool,
 ) -> LoadedEnvironment:
     check_text_params(params, (*DATA_PARAMS, "reward"))
     name, chosen = params.get("reward", "exact"), "reward" in params
@@ -63,7 +72,9 @@ def _with_stock_reward(
             mend=suggest(name, STOCK_REWARDS),
         )
     dataset = cache(lambda: read_columns(params.get("input"), params.get("output")))
-    answers = cache(lambda: [] if dataset().is_raw_text else _checked_answers(dataset(), name))
+    answers = cache(
+        lambda: [] if dataset().is_raw_text else _checked_answers(dataset(), name, needs_answers)
+    )
     # 'math' runs in workers, and all but one of them can score without reading the data.
     environment = _scored(
         lambda split: dataset().tasks(split), () if name == "math" else answers(), params
@@ -100,6 +111,8 @@ def _scored(
         reward = partial(same_answer, stock_reader(name, answers))
 
     def score(task: Task, reply: Reply) -> float:
+        if not gold_messages(task.output):
+            raise Unscored(NO_ANSWER.text)
         if (wanted := _gold_calls(task)) or reply.tool_calls:
             return same_calls(reply.tool_calls, wanted)
         return reward(task, reply.text)
@@ -107,10 +120,11 @@ def _scored(
     return SingleTurn(tasks, score, params.get("system"))
 
 
-def _checked_answers(dataset: Dataset, name: str) -> list[str]:
+def _checked_answers(dataset: Dataset, name: str, needed: bool) -> list[str]:
     """The gold texts, in each of which the reward must find an answer."""
     tasks = dataset.tasks("train") + dataset.tasks("dev")
     tasks = [task for task in tasks if not _gold_calls(task)]
+    tasks = [task for task in tasks if needed or gold_messages(task.output)]
     answers = [gold_answer(task.output) for task in tasks]
     if name == "choice" and len(set(answers)) > MAX_CHOICES:
         raise InputError(

@@ -20,7 +20,7 @@ from burnish.model.weights import Weights
 
 def check_weights(source: ModelSource, shape: Architecture) -> None:
     """Fetches the weights, and builds the decoder from their shapes alone."""
-    weights = Weights(source.weight_files(), shapes_only=True)
+    weights = Weights(source, shapes_only=True)
     Decoder(shape, weights, torch.device("meta"), torch.float32, KERNELS["plain"])
 
 
@@ -38,7 +38,7 @@ class TunedModel:
         self.device, self.dtype = torch.device(placement.device), placement.torch_dtype
         self.vocabulary, self.max_context = shape.vocabulary, shape.max_context
         keep_freed_memory()
-        weights = Weights(source.weight_files(on_progress), on_progress=on_progress)
+        weights = Weights(source, on_progress=on_progress)
         kernel = KERNELS[placement.kernel]
         self._decoder = Decoder(shape, weights, self.device, self.dtype, kernel, quantization)
         self.head = self._decoder.head

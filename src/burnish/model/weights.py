@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from burnish.errors import InputError, shorten
+from burnish.model.source import ModelSource
 
 
 class Weights:
@@ -16,15 +17,15 @@ class Weights:
 
     def __init__(
         self,
-        files: list[Path],
+        source: ModelSource,
         shapes_only: bool = False,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         """With `shapes_only` the tensors are empty, so that a model can be checked at no cost."""
-        self._folder, self._shapes_only = files[0].parent, shapes_only
+        self._mismatch, self._shapes_only = source.mismatch, shapes_only
         self._on_progress = on_progress
         self._files: dict[str, Path] = {}
-        for path in files:
+        for path in source.weight_files(on_progress):
             with _open(path) as file:
                 self._files |= dict.fromkeys(file.keys(), path)
 
@@ -50,13 +51,6 @@ class Weights:
         left = [name for name in self._files if not name.endswith("rotary_emb.inv_freq")]
         if left:
             raise self._mismatch(f"the decoder has no use for {left[0]}")
-
-    def _mismatch(self, reason: str) -> InputError:
-        return InputError(
-            f"The model's weights do not match its config.json: {reason}.",
-            where=str(self._folder),
-            mend="Download or save the model again, or choose another.",
-        )
 
 
 @contextmanager

@@ -146,14 +146,11 @@ class ChatTemplate:
 
     def read(self, prompt: Prompt, sample: Sample, turn: int = 0) -> Exchange:
         """Reads a sample as the reply that an environment sees."""
-        ended = sample.finish_reason == "stop" and not sample.stop_sequence
-        tokens = sample.tokens[:-1] if ended else sample.tokens
+        tokens = sample.tokens[:-1] if sample.finish_reason == "stop" else sample.tokens
         written, gap = self.decode(tokens), self._renderer.gap
         if prompt.begun or gap:  # decoded alone, SentencePiece drops a leading space
             last = prompt.ids[-1:]
             written = self.decode(last + tokens).removeprefix(self.decode(last))
-        if sample.stop_sequence:
-            written = written.partition(sample.stop_sequence)[0]
         said = (prompt.begun.replace(BREAK, "") + written).removeprefix(gap)
         whole = opened_thinking(prompt.before_reply) + said
         content, calls = self._renderer.call_format.parse(whole, prompt.tools, turn)

@@ -16,6 +16,7 @@ from burnish.training.schedule import Position, Schedule
 
 Changes = dict[str, tuple[Any, Any]]  # by dotted key: the old value and the new
 
+SAMPLER_LIMITS = ("cache_tokens", "max_sequences")
 LENGTH_KEYS = ("train.max_steps", "train.epochs")
 _FREE_KEYS = (
     *("compute.token_budget", "compute.activation_checkpointing", "compute.price_per_hour"),
@@ -120,9 +121,9 @@ def in_less_memory(manifest: Record, phase: str) -> Record | None:
         lowered["activation_checkpointing"] = True
     if phase == "loading" or lowered == compute:
         return None
-    cache = manifest["cache_tokens"] // (1 if phase == "update" else 2)
+    shrinking = [key for key in SAMPLER_LIMITS if key in manifest and phase != "update"]
     config = manifest["config"] | {"compute": lowered}
-    return _with_config(manifest, config) | {"cache_tokens": cache}
+    return _with_config(manifest, config) | {key: max(manifest[key] // 2, 1) for key in shrinking}
 
 
 def store(run: RunFolder, manifest: Record) -> None:

@@ -42,10 +42,9 @@ def copy_in(run: RunFolder, name: str) -> Path:
     return run.path.absolute() / BORROWED / name
 
 
-def changed_origins(manifest: Record) -> Iterator[str]:
-    for file in manifest.get(BORROWED, {}).values():
-        if _digest(Path(file["origin"])) not in (None, file["digest"]):
-            yield file["origin"]
+def changed_origins(manifest: Record) -> list[Path]:
+    digests = {Path(file["origin"]): file["digest"] for file in manifest.get(BORROWED, {}).values()}
+    return [path for path, digest in digests.items() if _digest(path) not in (None, digest)]
 
 
 def changed_copies(run: RunFolder, manifest: Record) -> Iterator[Path]:

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from burnish.envs.data.raw_text import is_raw
 from burnish.errors import InputError
 from burnish.forest import Forest
 from burnish.model.hardware import operations_per_second
@@ -133,9 +134,10 @@ class Estimator:
 
     def _evaluation_tokens(self) -> int:
         plan, problems = self._plan, self._plan.dev.problems
-        prompts = [plan.template.prompt(p.opening.messages, p.opening.tools).ids for p in problems]
+        asked = [p.opening for p in problems if not is_raw(p.task)]
+        prompts = [plan.template.prompt(one.messages, one.tools).ids for one in asked]
         golds = [turn.ids for p in problems if p.gold for turn in p.gold.turns]
-        return len(Forest.of(prompts)) + len(problems) * self._reply + len(Forest.of(golds))
+        return len(Forest.of(prompts)) + len(asked) * self._reply + len(Forest.of(golds))
 
 
 def _require(place: Path, needed: int, subject: str, variable: str) -> int:

@@ -43,11 +43,13 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
         "system": plan.system,
         "chat_template": plan.own_template,
         "notes": job.notes,
+        "cautions": plan.cautions,
         "steps": plan.schedule.steps,
         "first_steps": plan.schedule.steps,
         "train_tasks": plan.schedule.tasks,
         "turns": plan.turns,
         "cache_tokens": plan.compute.cache_tokens,
+        "max_sequences": plan.compute.max_sequences,
         "threads": torch.get_num_threads(),
     }
 

@@ -2,19 +2,22 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import get_args
 
+from burnish.envs.mixture import named
 from burnish.learner.learner import Learner
 from burnish.model.lora import Adapter
 from burnish.runs.checkpoints import Checkpoint
 from burnish.runs.folder import SCORES_FILE, Record
 from burnish.runs.heartbeat import Heartbeat
 from burnish.training.evaluation import evaluate
+from burnish.training.feeds import Grading
 from burnish.training.health import mostly_unscored
 from burnish.training.plan import Plan
 from burnish.training.progress import Say
 from burnish.training.rollouts import Player
 from burnish.training.schedule import derive_seed
-from burnish.training.verdict import Outcome, loss_leads, mean_of
+from burnish.training.verdict import Measure, Outcome, leading_measure, mean_of
 
 BASE = 0
 _SPOT_CHECKS = 4
@@ -28,10 +31,11 @@ class HeldOut:
     heartbeat: Heartbeat
     say: Say
     start: Adapter | None = None  # that the run went on from, and is compared with
+    grade: Grading | None = None
 
     @property
     def reward_is_a_default(self) -> bool:
-        return self.plan.config.algorithm == "sft" and not self.plan.job.environment.reward_chosen
+        return not (self.plan.config.learns_from_reward or self.plan.job.environment.reward_chosen)
 
     def stored(self, step: int) -> list[Outcome] | None:
         records = self.plan.job.run.lines(_file_of(step))
@@ -64,13 +68,14 @@ class HeldOut:
         self.heartbeat.enter("evaluation")
         outcomes = await self._play(adapter)
         run.write_lines(_file_of(step), (outcome.model_dump(mode="json") for outcome in outcomes))
-        means = {"score": mean_of(outcomes, "score"), "loss": mean_of(outcomes, "loss")}
+        means = {measure: mean_of(outcomes, measure) for measure in get_args(Measure)}
         figures = [f"{measure} {mean:.3f}" for measure, mean in means.items() if mean is not None]
         self.say(f"Held-out, {label}: {', '.join(figures) or 'nothing was scored'}")
         unscored = [outcome for outcome in outcomes if outcome.is_unscored]
         if unscored:
             count = f"{len(unscored)} held-out episode(s) were not scored"
-            self.say(f"warning: {count}. Task {unscored[0].task}:\n{unscored[0].error}")
+            first = named(unscored[0].environment or "", f"Task {unscored[0].task}")
+            self.say(f"warning: {count}. {first}:\n{unscored[0].error}")
         if 2 * len(unscored) > len(outcomes):
             if needed:
                 raise mostly_unscored(len(unscored), len(outcomes), unscored[-1].error)
@@ -86,18 +91,20 @@ class HeldOut:
             replace(self.player, sampling=plan.eval_sampling, adapter=adapter),
             self.learner,
             derive_seed(plan.config.seed, "eval"),
+            self.grade,
         )
 
     def _is_best(self, step: int, means: Record) -> bool:
         """So far. Among equal scores, the lower loss wins for SFT, and else the earlier step."""
         if not Checkpoint(self.plan.job.run, step).path.exists():
             return False
-        by_loss = loss_leads(self.stored(BASE) or [], self.reward_is_a_default)
+        leading = leading_measure(self.stored(BASE) or [], self.reward_is_a_default)
         is_sft = self.plan.config.algorithm == "sft"
 
         def merit(one: Record) -> tuple[float, float]:
-            loss = math.inf if one["loss"] is None else one["loss"]
-            return 0 if by_loss else one["score"] or 0, -loss if is_sft else 0
+            if leading != "score":
+                return 0, -_or_infinity(one.get(leading))
+            return one["score"] or 0, -_or_infinity(one["loss"]) if is_sft else 0
 
         earlier = [one for one in self._scores() if one["best"]]
         return all(merit(means) > merit(one) for one in earlier)
@@ -107,6 +114,10 @@ class HeldOut:
 
     def _scores(self) -> list[Record]:
         return self.plan.job.run.lines(SCORES_FILE)
+
+
+def _or_infinity(distance: float | None) -> float:
+    return math.inf if distance is None else distance
 
 
 def _file_of(step: int) -> str:

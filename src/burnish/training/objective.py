@@ -1,4 +1,4 @@
-"""From a config's controls to its algorithm."""
+"""From a config's controls to its algorithm, and to what that asks of the learner."""
 
 from typing import Any
 
@@ -8,6 +8,10 @@ from burnish.algorithms.losses import PolicyLoss, policy_losses
 from burnish.algorithms.opd import Opd
 from burnish.algorithms.protocol import Algorithm
 from burnish.algorithms.sft import Sft
+from burnish.config.schema import TrainConfig
+from burnish.learner.learner import Method
+from burnish.learner.teacher import WholeTeacher
+from burnish.model.lora import Adapter
 from burnish.training.borrowing import Borrowed
 from burnish.training.functions import UserFunction
 from burnish.training.job import Job
@@ -41,3 +45,14 @@ def make_algorithm(job: Job, borrowed: Borrowed, whole_teacher: bool) -> Algorit
     if config.algorithm == "grpo":
         return Grpo(**controls)
     return Opd(**controls, whole=whole_teacher, reward_weight=train.reward_weight)
+
+
+def make_method(train: TrainConfig, origin: Adapter, teacher: WholeTeacher | None) -> Method:
+    return Method(
+        origin,
+        anchored=train.kl_penalty_coef > 0,
+        teacher=teacher,
+        entropy_quantile=train.entropy_quantile,
+        updates=train.updates_per_step,
+        lora_plus_ratio=train.lora_plus_ratio,
+    )

@@ -8,6 +8,7 @@ from itertools import accumulate, groupby, pairwise
 from burnish.algorithms.protocol import Algorithm
 from burnish.config.schema import Config
 from burnish.envs.data.dataset import choose, input_hash
+from burnish.envs.data.raw_text import is_raw
 from burnish.errors import InputError, shorten
 from burnish.forest import Forest
 from burnish.model.blueprint import Blueprint
@@ -15,7 +16,7 @@ from burnish.model.memory import Compute, plan_compute
 from burnish.model.source import ModelSource
 from burnish.templates.chat import ChatTemplate
 from burnish.templates.choosing import read_template
-from burnish.training.amending import check_pinned_steps
+from burnish.training.amending import SAMPLER_LIMITS, check_pinned_steps
 from burnish.training.borrowing import Borrowed
 from burnish.training.job import Job
 from burnish.training.objective import make_algorithm
@@ -122,7 +123,10 @@ class Plan:
                     f"{len(split.faults):,} {name} task(s) failed when tried. The first is "
                     f"{task.where}: {shorten(fault.text.splitlines()[-1], 160)}"
                 )
+        if unseen := self.train.unseen_images:
+            yield f"The model reads only text, so it does not see the images of {unseen:,} row(s)."
         sampled = dev if self.config.algorithm == "sft" else train + dev
+        sampled = [problem for problem in sampled if not is_raw(problem.task)]
         if cramped := sum(p.prompt_tokens + limit > self.context for p in sampled):
             yield f"{cramped:,} prompt(s) leave less room than max_completion_tokens = {limit}."
         if cut := sum(any(len(turn.sample.tokens) > limit for turn in p.answers) for p in dev):
@@ -171,8 +175,8 @@ async def make_plan(
     sft = config.algorithm == "sft"
     tasks = _choose(loaded.train, config.train.max_examples)
     preparer = Preparer(job.host, template, context, config.train.max_turns, on_progress)
-    stored = job.manifest and job.run.read(DROPPED_FILE)
-    dropped = {split: set(places) for split, places in (stored or {}).items()}
+    listed = job.manifest and job.run.read(DROPPED_FILE)
+    dropped = {split: set(places) for split, places in (listed or {}).items()}
     train = await preparer.prepare(
         tasks, with_gold=sft, gold_must_fit=sft, dropped=dropped.get("train")
     )
@@ -188,8 +192,9 @@ async def make_plan(
     trained = _adapter_numbers(config, model, warm_start)
     beside = teacher.own_weights if teacher else None
     compute = plan_compute(model, config.compute, longest, trained, beside)
-    if job.manifest:  # it shapes the batches, and so their rounding
-        compute = replace(compute, cache_tokens=job.manifest["cache_tokens"])
+    if job.manifest:  # they shape the batches, and so their rounding
+        stored = {key: job.manifest[key] for key in SAMPLER_LIMITS if key in job.manifest}
+        compute = replace(compute, **stored)
     if source.commit is None:
         source.weight_files()  # in a folder, finding them costs nothing
     rate = config.train.learning_rate or default_learning_rate(config.algorithm, shape.width)
@@ -200,6 +205,7 @@ async def make_plan(
         raise InputError(cause, key="train.warmup_steps", mend="Shorten it, or train for longer.")
     cautions = [*warm_start.warnings] if warm_start else []
     cautions += await teacher.check(train.problems) if teacher else []
+    cautions = job.manifest.get("cautions", []) if job.manifest else cautions  # of the originals
     rank, alpha = config.train.lora_rank, config.train.alpha
     rank, alpha = (warm_start.rank, warm_start.alpha) if warm_start else (rank, alpha)
     resolved = config.updated(

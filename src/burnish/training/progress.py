@@ -33,7 +33,8 @@ def figures(metrics: Record) -> Iterator[str]:
         return
     if "divergence" in metrics:
         yield f"divergence {number('divergence', '.3f')}"
-    yield f"reward {number('reward', '.3f')}"
+    if metrics["reward"] is not None or metrics["unscored"]:
+        yield f"reward {number('reward', '.3f')}"
     if metrics["episodes"] > metrics["tasks"]:
         yield f"flat groups {metrics['flat_groups'] / metrics['tasks']:.0%}"
     if "kl" in metrics:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from burnish.algorithms.protocol import Algorithm
 from burnish.forest import shared_length
+from burnish.images.parts import without_image_data
 from burnish.redaction import secret_in, secrets
 from burnish.runs.folder import Record
 from burnish.types import Example, Group, Ids, Turn
@@ -64,7 +65,7 @@ def rollout_metrics(
         "logprob_mismatch": _finite(gradient.logprob_mismatch) if gradient else None,
         "entropy": -fmean(logprobs) if logprobs else None,  # an unbiased estimate, for free
         "episodes": len(rollouts),
-        "unscored": len(rollouts) - len(rewards),
+        "unscored": sum(rollout.error is not None for rollout in rollouts),
         "truncated": sum(rollout.truncated for rollout in rollouts),
         "discarded": sum(map(algorithm.discards, rollouts)),
         "flat_groups": sum(map(algorithm.is_flat, groups)),
@@ -79,10 +80,15 @@ def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Ite
     known_secrets = secrets()
     for number, group in enumerate(groups):
         # An environment's own input may hold NaN, which a JSON file may not.
-        shown_input = json.loads(json.dumps(group[0].task.input, default=str), parse_constant=str)
+        shown_input = json.loads(
+            json.dumps(without_image_data(group[0].task.input), default=str), parse_constant=str
+        )
         for rollout in group:
-            turns = list(_turn_records(rollout.turns))
-            if secret_in([list(rollout.messages), rollout.text], known_secrets):
+            turns, messages = (
+                list(_turn_records(rollout.turns)),
+                without_image_data(rollout.messages),
+            )
+            if secret_in([list(messages), rollout.text], known_secrets):
                 turns = [turn | {"prompt": None, "tokens": None} for turn in turns]  # they spell it
             yield {
                 "group": number,
@@ -95,7 +101,7 @@ def rollout_records(groups: Sequence[Group], examples: Sequence[Example]) -> Ite
                 "advantage": advantages.get(id(rollout)),
                 "error": rollout.error,
                 "cap": rollout.cap,
-                "messages": rollout.messages if len(rollout.turns) > 1 else None,
+                "messages": messages if len(rollout.turns) > 1 else None,
                 "turns": turns,
             }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from burnish.envs.episode import Fault, Question
+from burnish.envs.episode import NO_ANSWER, Question
 from burnish.envs.host import Host
 from burnish.envs.respondent import Capped, Respondent
 from burnish.errors import InputError, Unscored
@@ -171,9 +171,10 @@ async def _episode(host: Host, task: Task, policy: RecordingPolicy, per_turn: bo
     reward, error = None, None
     try:
         ending = await host.play(task, policy)
-        if isinstance(ending, Fault):
+        if isinstance(ending, Reward):
+            reward = replace(ending, per_turn=_turn_rewards(ending, policy) if per_turn else None)
+        elif ending != NO_ANSWER:
             raise Unscored(ending.text)
-        reward = replace(ending, per_turn=_turn_rewards(ending, policy) if per_turn else None)
     except Unscored as reason:
         error = str(reason)
     turns = tuple(turn for _, turn in sorted(policy.turns.items()))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, median
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
@@ -15,7 +15,7 @@ SHOWN_EXAMPLES = 3
 OPEN_ENDED_WORDS = 5
 SMALLEST_LOSS_CHANGE = 0.005  # even a nudge that alters no reply can be statistically clear
 
-Measure = Literal["score", "loss"]
+Measure = Literal["score", "loss", "divergence"]
 Interval = tuple[float, float]
 
 
@@ -31,10 +31,11 @@ class Outcome(BaseModel):
     loss: float | None
     error: str | None
     environment: str | None = None  # its name, among several
+    divergence: float | None = None  # of its reply from a teacher, for each token
 
     @property
     def is_unscored(self) -> bool:
-        """Raw text has no score either, but nothing went wrong with it."""
+        """Raw text, and a prompt without an answer, have no score, but nothing went wrong."""
         return self.score is None and self.error is not None
 
 
@@ -50,6 +51,7 @@ class Side(BaseModel):
     loss: float | None
     unscored: int
     truncated: int
+    divergence: float | None = None
 
 
 class BeforeAndAfter(BaseModel):
@@ -75,6 +77,8 @@ class Judgement(BaseModel):
     interval: Interval | None
     loss_difference: float | None
     loss_interval: Interval | None
+    divergence_difference: float | None = None
+    divergence_interval: Interval | None = None
 
 
 class Verdict(Judgement):
@@ -165,36 +169,44 @@ def _hidden_setbacks(whole: Judgement, parts: dict[str, Judgement]) -> Iterator[
 def _judgement(
     base: Sequence[Outcome], tuned: Sequence[Outcome], reward_is_a_default: bool
 ) -> Judgement:
-    score, loss = Comparison(base, tuned, "score"), Comparison(base, tuned, "loss")
-    by_loss = loss_leads(base, reward_is_a_default) and loss.count > 0 and score.verdict != "worse"
+    found = {measure: Comparison(base, tuned, measure) for measure in get_args(Measure)}
+    score, loss, divergence = found.values()
+    leading = leading_measure(base, reward_is_a_default)
+    leading = leading if found[leading].count and score.verdict != "worse" else "score"
 
-    def side(outcomes: Sequence[Outcome], score: float | None, loss: float | None) -> Side:
-        unscored = sum(outcome.is_unscored for outcome in outcomes)
-        truncated = sum(outcome.truncated for outcome in outcomes)
-        return Side(score=score, loss=loss, unscored=unscored, truncated=truncated)
+    def side(outcomes: Sequence[Outcome], which: str) -> Side:
+        return Side(
+            **{measure: getattr(one, which) for measure, one in found.items()},
+            unscored=sum(outcome.is_unscored for outcome in outcomes),
+            truncated=sum(outcome.truncated for outcome in outcomes),
+        )
 
     return Judgement(
-        verdict=(loss if by_loss else score).verdict,
-        judged_by="loss" if by_loss else "score",
-        base=side(base, score.base, loss.base),
-        tuned=side(tuned, score.tuned, loss.tuned),
-        n=score.count or (loss.count if by_loss else 0),
+        verdict=found[leading].verdict,
+        judged_by=leading,
+        base=side(base, "base"),
+        tuned=side(tuned, "tuned"),
+        n=score.count or found[leading].count,
         difference=score.difference,
         interval=score.interval,
         loss_difference=loss.difference,
         loss_interval=loss.interval,
+        divergence_difference=divergence.difference,
+        divergence_interval=divergence.interval,
     )
 
 
-def loss_leads(base: Sequence[Outcome], reward_is_a_default: bool) -> bool:
-    if mean_of(base, "score") is None and any(map(_is_raw_text, base)):
-        return True
+def leading_measure(base: Sequence[Outcome], reward_is_a_default: bool) -> Measure:
+    """The score, unless there is none, or it is exact match on answers that are free text."""
     golds = [outcome.gold for outcome in base if outcome.gold]
-    return reward_is_a_default and bool(golds) and is_open_ended(golds)
+    has_none = mean_of(base, "score") is None and not all(one.is_unscored for one in base)
+    if not (has_none or (reward_is_a_default and golds and is_open_ended(golds))):
+        return "score"
+    return "loss" if mean_of(base, "divergence") is None else "divergence"
 
 
 def _is_raw_text(outcome: Outcome) -> bool:
-    return outcome.score is None and outcome.error is None
+    return outcome.score is None and outcome.error is None and outcome.loss is not None
 
 
 def is_open_ended(golds: Sequence[str]) -> bool:

@@ -6,11 +6,12 @@ import platform
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 from safetensors import SafetensorError
 
 from burnish.blocking import interruptible
-from burnish.learner.learner import Learner, Method
+from burnish.learner.learner import Learner
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
 from burnish.runs.checkpoints import Checkpoint, best_step, is_out_of_patience, newest_whole
@@ -20,6 +21,7 @@ from burnish.runs.heartbeat import Heartbeat
 from burnish.runs.rewinding import rewind, set_aside_scores
 from burnish.sampler.engine import LocalSampler
 from burnish.sinks.mirror import mirroring
+from burnish.teaching.grading import Grader
 from burnish.training.amending import check_unedited
 from burnish.training.checkpoints import Saver, first_adapter, load_adapter, save_adapter
 from burnish.training.curriculum import Curriculum
@@ -29,6 +31,7 @@ from burnish.training.health import is_lost
 from burnish.training.held_out import BASE, HeldOut
 from burnish.training.job import Job
 from burnish.training.loop import Loop
+from burnish.training.objective import make_method
 from burnish.training.plan import Plan, make_plan
 from burnish.training.progress import Say
 from burnish.training.rollouts import Player
@@ -98,18 +101,11 @@ class _Worker:
             max_episode_tokens=plan.config.train.max_episode_tokens,
             on_episode=heartbeat.beat,
         )
-        self._grader, teacher = None, None
+        grader, teacher = None, None
         if plan.teacher:
-            self._grader, teacher = plan.teacher.load(model, plan.compute, self._between_batches)
+            grader, teacher = plan.teacher.load(model, plan.compute, self._between_batches)
         train, origin = plan.config.train, first_adapter(plan, model)
-        method = Method(
-            origin,
-            anchored=train.kl_penalty_coef > 0,
-            teacher=teacher,
-            entropy_quantile=train.entropy_quantile,
-            updates=train.updates_per_step,
-            lora_plus_ratio=train.lora_plus_ratio,
-        )
+        method = make_method(train, origin, teacher)
         adapter = load_adapter(plan, model, start) if start else origin
         self._learner = Learner(model, adapter, plan.compute, self._between_batches, method)
         self._curriculum = Curriculum(plan.schedule, train.retire_solved_after, train.solved_reward)
@@ -120,7 +116,10 @@ class _Worker:
             say(f"Resuming after step {start.step}.")
         self._saver = Saver(plan, self._learner, self._curriculum, self._history, heartbeat, say)
         compared = origin if plan.warm_start else None
-        self._held_out = HeldOut(plan, self._player, self._learner, heartbeat, say, compared)
+        self._grade = partial(self._graded_by, grader) if grader else None
+        self._held_out = HeldOut(
+            plan, self._player, self._learner, heartbeat, say, compared, self._grade
+        )
         self._needs_scores = plan.config.learns_from_reward
         self._warned: set[int] = set()
 
@@ -237,10 +236,10 @@ class _Worker:
         common = (plan.train.problems, self._curriculum, player)
         if plan.config.algorithm == "sft":
             return GoldFeed(*common)
-        grade = self._grade if self._grader else None
-        how = (plan.job.host, plan.algorithm, train.group_size, train.refill_rounds, grade)
-        return PlayedFeed(*common, *how)
+        host, rounds = plan.job.host, train.refill_rounds
+        return PlayedFeed(*common, host, plan.algorithm, train.group_size, rounds, self._grade)
 
-    async def _grade(self, rollouts: Sequence[Rollout], adapter: Adapter | None) -> list[Rollout]:
-        assert self._grader
-        return await self._grader.grade(rollouts, scoring(self._learner.reader, adapter))
+    async def _graded_by(
+        self, grader: Grader, rollouts: Sequence[Rollout], adapter: Adapter | None
+    ) -> list[Rollout]:
+        return await grader.grade(rollouts, scoring(self._learner.reader, adapter))
