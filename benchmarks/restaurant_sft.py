@@ -6,28 +6,10 @@ The folder holds train.jsonl and dev.jsonl: see docs/benchmarks.md.
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 
-from command import timed_train
-
-SYSTEM = (
-    "Extract the booking details as JSON. Keys: date, time, people, first_name, last_name. "
-    "Leave out what the caller did not say."
-)
-CONFIG = """
-model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-algorithm = "sft"
-
-[environment]
-id = {data}
-params = {{ reward = "json", system = "{system}" }}
-
-[train]
-max_examples = 2000
-epochs = 1
-"""
+from restaurants import SMALL, Restaurants
 
 
 def main() -> None:
@@ -36,9 +18,10 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "bookings.toml")
-        config.write_text(CONFIG.format(data=json.dumps(str(args.data.resolve())), system=SYSTEM))
-        verdict, seconds = timed_train(config, Path(folder), args.set)
+        settings = ("train.max_examples=2000", *args.set)
+        verdict, seconds = Restaurants(args.data, Path(folder)).train(
+            "sft", SMALL, "sft", *settings
+        )
     low, high = verdict["interval"]
     print(
         f"exact on {verdict['n']} dev rows: {verdict['base']['score']:.1%} -> "

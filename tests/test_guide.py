@@ -1,4 +1,4 @@
-"""The examples of docs/environments.md are run as they are written."""
+"""The examples of docs/environments.md and docs/algorithms.md are run as they are written."""
 
 import json
 import re
@@ -29,3 +29,15 @@ def test_an_example_passes_its_check_and_trains(project, code):
     verdict = burnish.train(project.config, quiet=True)
     assert verdict.n == 4
     assert verdict.tuned.loss < verdict.base.loss
+
+
+def test_the_example_loss_and_advantage_train(project):
+    page = (Path(__file__).parents[1] / "docs/algorithms.md").read_text()
+    settings, code = re.findall(r"```(?:toml|python)\n(?:\[train\]\n)?(.*?)```", page, re.DOTALL)[
+        -2:
+    ]
+    project.write("mine.py", code)
+    project.reward("sum(map(ord, reply))")
+    project.configure("grpo", f"max_steps = 1\n{settings}", rest="[eval]\nmax_examples = 0")
+    burnish.train(project.config, skip_check=True, quiet=True)
+    assert {one["advantage"] for one in project.lines("rollouts/step-1.jsonl")} == {0, 1}
