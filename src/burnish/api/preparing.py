@@ -87,7 +87,7 @@ async def _plan(job: Job, turns: int, start: Position, say: Say) -> tuple["Plan"
     with interruptible():
         say(f"Checking {job.config.model} and the data…")
         from burnish.training.estimates import Estimator
-        from burnish.training.plan import make_plan
+        from burnish.training.planning import make_plan
 
         plan = await make_plan(job, turns, start)
         return plan, list(Estimator(plan).check_disk())

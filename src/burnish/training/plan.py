@@ -1,35 +1,27 @@
-"""Everything that can be decided and checked before a weight is loaded."""
+"""Everything that is decided before a weight is loaded, and what people are told of it."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from burnish.algorithms.protocol import Algorithm
 from burnish.config.schema import Config
-from burnish.envs.data.dataset import choose, input_hash
+from burnish.envs.data.dataset import input_hash
 from burnish.envs.data.raw_text import is_raw
-from burnish.errors import InputError, shorten
-from burnish.forest import Forest
+from burnish.errors import shorten
 from burnish.model.blueprint import Blueprint
-from burnish.model.memory import Compute, plan_compute
-from burnish.model.source import ModelSource
+from burnish.model.memory import Compute
 from burnish.templates.chat import ChatTemplate
-from burnish.templates.choosing import read_template
-from burnish.training.amending import SAMPLER_LIMITS, check_pinned_steps
 from burnish.training.borrowing import Borrowed
 from burnish.training.job import Job
-from burnish.training.objective import make_algorithm
-from burnish.training.problems import Preparer, Problem, Split, unplayable
+from burnish.training.problems import Problem, Split
 from burnish.training.sampling import for_evaluation, for_training
-from burnish.training.schedule import Pool, Position, Schedule, default_learning_rate
+from burnish.training.schedule import Schedule
 from burnish.training.teacher import Teacher
 from burnish.training.warm_start import WarmStart
 from burnish.types import Sampling, Task, as_text
 
 DROPPED_FILE = "tasks/dropped.json"
 FEW_STEPS, FEW_HELD_OUT = 20, 30
-_TOKENS_BETWEEN_TURNS = 64  # a guess at what an environment says, for planning memory
 
 
 @dataclass(frozen=True)
@@ -50,15 +42,12 @@ class Plan:
     teacher: Teacher | None
     borrowed: Borrowed
     cautions: list[str]
+    adapter_numbers: int
 
     @property
     def models(self) -> list[Blueprint]:
         """Those whose weights are loaded."""
         return [self.model, *filter(None, [self.teacher.own_weights] if self.teacher else [])]
-
-    @property
-    def adapter_numbers(self) -> int:
-        return _adapter_numbers(self.config, self.model, self.warm_start)
 
     @property
     def train_sampling(self) -> Sampling:
@@ -146,146 +135,8 @@ class Plan:
             yield f"{self.schedule.steps} step(s) may be too few to learn from. Raise train.epochs."
 
 
-async def make_plan(
-    job: Job, turns: int, start: Position, on_progress: Callable[[], None] = lambda: None
-) -> Plan:
-    """`turns` is how many an episode is known to take."""
-    config, loaded = job.config, job.environment
-    source = ModelSource.find(config.model, config.revision, job.root, config.trust_remote_code)
-    model = Blueprint.read(source, config.compute)
-    shape = model.shape
-    if job.manifest:
-        written = job.manifest.get("chat_template")
-    else:
-        written = read_template(config.chat_template, job.root)
-    choices = (config.thinking, written, source.trusted, config.image_processor)
-    template = ChatTemplate.load(source.folder, source.stop_ids(), job.created, *choices)
-    for_training(config, template)  # refuses what it cannot honour
-    if template.largest_id() >= shape.vocabulary:
-        raise InputError(
-            f"The tokenizer or the end tokens use ids beyond the model's {shape.vocabulary:,}.",
-            key="model",
-            mend="Use the tokenizer and generation_config.json that belong to the model.",
-        )
-    borrowed = Borrowed()
-    warm_start = WarmStart.find(job, model, borrowed)
-    teacher = Teacher.find(job, model, template, written, borrowed)
-    algorithm = make_algorithm(job, borrowed, bool(teacher and teacher.is_whole))
-    context = min(config.train.max_context_tokens or shape.max_context, shape.max_context)
-    sft = config.algorithm == "sft"
-    tasks = _choose(loaded.train, config.train.max_examples)
-    preparer = Preparer(job.host, template, context, config.train.max_turns, on_progress)
-    listed = job.manifest and job.run.read(DROPPED_FILE)
-    dropped = {split: set(places) for split, places in (listed or {}).items()}
-    train = await preparer.prepare(
-        tasks, with_gold=sft, gold_must_fit=sft, dropped=dropped.get("train")
-    )
-    _check_trainable(job, train, context, shape.max_context)
-    tasks = _choose(loaded.dev, config.eval.max_examples)
-    dev = await preparer.prepare(
-        tasks, with_gold=True, gold_must_fit=sft, dropped=dropped.get("dev")
-    )
-
-    problems = train.problems + dev.problems
-    turns = min(max(turns, *(len(p.answers) for p in problems)), config.train.max_turns)
-    longest = _longest(config, train, dev, context, turns)
-    trained = _adapter_numbers(config, model, warm_start)
-    beside = teacher.own_weights if teacher else None
-    compute = plan_compute(model, config.compute, longest, trained, beside)
-    if job.manifest:  # they shape the batches, and so their rounding
-        stored = {key: job.manifest[key] for key in SAMPLER_LIMITS if key in job.manifest}
-        compute = replace(compute, **stored)
-    if source.commit is None:
-        source.weight_files()  # in a folder, finding them costs nothing
-    rate = config.train.learning_rate or default_learning_rate(config.algorithm, shape.width)
-    schedule = Schedule.of(config, len(train.problems), rate, start, _pools(job, train))
-    check_pinned_steps(config, schedule.steps)
-    if (config.train.warmup_steps or 0) > schedule.steps:
-        cause = f"The warm-up is longer than the run, of {schedule.steps:,} step(s)."
-        raise InputError(cause, key="train.warmup_steps", mend="Shorten it, or train for longer.")
-    cautions = [*warm_start.warnings] if warm_start else []
-    cautions += await teacher.check(train.problems) if teacher else []
-    cautions = job.manifest.get("cautions", []) if job.manifest else cautions  # of the originals
-    rank, alpha = config.train.lora_rank, config.train.alpha
-    rank, alpha = (warm_start.rank, warm_start.alpha) if warm_start else (rank, alpha)
-    resolved = config.updated(
-        model=source.id,
-        revision=source.commit,
-        train=config.train.updated(
-            learning_rate=rate, lora_rank=rank, lora_alpha=alpha, max_context_tokens=context
-        ),
-        compute=config.compute.updated(
-            **vars(compute.placement),
-            backend=model.backend,
-            token_budget=compute.token_budget,
-            activation_checkpointing=compute.activation_checkpointing,
-        ),
-    )
-    parts = (model, template, context, train, dev, schedule, compute, turns, written)
-    return Plan(job, resolved, *parts, algorithm, warm_start, teacher, borrowed, cautions)
-
-
-def _adapter_numbers(config: Config, model: Blueprint, start: WarmStart | None) -> int:
-    shapes = model.adapted(config.train.lora_targets)
-    return start.numbers if start else config.train.lora_rank * sum(map(sum, shapes.values()))
-
-
-def _choose(tasks: list[Task], limit: int | None) -> list[Task]:
-    """The limit is each environment's."""
-    by_environment = groupby(tasks, lambda task: task._environment)
-    return [task for _, own in by_environment for task in choose(list(own), limit)]
-
-
-def _pools(job: Job, train: Split) -> list[Pool]:
-    counts = Counter(problem.task._environment for problem in train.problems)
-    for name in job.weights.keys() - counts.keys():
-        raise InputError(
-            f"No training row of the environment {name!r} fits the context.",
-            key=f"environments.{name}",
-            mend="Raise train.max_context_tokens, shorten its rows, or remove it.",
-        )
-    bounds = pairwise([0, *accumulate(counts.values())])
-    return [
-        Pool(range(*pair), job.weights[name]) for name, pair in zip(counts, bounds, strict=True)
-    ]
-
-
-def _check_trainable(job: Job, train: Split, context: int, model_limit: int) -> None:
-    if not train.problems:
-        task, needed = min(train.too_long, key=lambda entry: entry[1])
-        raisable = needed <= model_limit
-        raise InputError(
-            f"No training row fits the context of {context:,} tokens: all {len(train.too_long):,} "
-            f"were dropped, and the shortest needs {needed:,}.",
-            where=task.where,
-            mend=f"Raise train.max_context_tokens; the model allows {model_limit:,}."
-            if raisable
-            else "Shorten the rows, or choose a model with a longer context.",
-        )
-    if job.config.algorithm == "sft" and train.faults:
-        raise unplayable(*train.faults[0])
-    for problem in train.problems if job.config.algorithm == "sft" else ():
-        if problem.gold is None:
-            raise InputError(
-                "sft learns from gold answers, and this task has none.",
-                where=problem.task.where,
-                mend='Give it an output, or use algorithm = "grpo" to learn from the reward.',
-            )
-
-
 def _likeness(problem: Problem) -> float:
     """Tasks that open alike are different games if they hide different things."""
     task, asked = problem.task, [message["content"] for message in problem.opening.messages]
     hidden = task.metadata if task.output is None else task.output
     return input_hash(Task("", " ".join([*asked, as_text(hidden)])), "overlap")
-
-
-def _longest(config: Config, train: Split, dev: Split, context: int, turns: int) -> int:
-    """The most tokens that one episode is expected to need. Rewritten turns add to its count."""
-    problems = train.problems + dev.problems
-    sampled = dev.problems if config.algorithm == "sft" else problems
-    golds = [len(Forest.of([turn.ids for turn in p.gold.turns])) for p in problems if p.gold]
-    written = turns * config.train.max_completion_tokens
-    written = min(written, config.train.max_episode_tokens or written)
-    added = written + (turns - 1) * _TOKENS_BETWEEN_TURNS
-    return max(golds + [min(p.prompt_tokens + added, context) for p in sampled])

@@ -32,7 +32,8 @@ from burnish.training.held_out import BASE, HeldOut
 from burnish.training.job import Job
 from burnish.training.loop import Loop
 from burnish.training.objective import make_method
-from burnish.training.plan import Plan, make_plan
+from burnish.training.plan import Plan
+from burnish.training.planning import make_plan
 from burnish.training.progress import Say
 from burnish.training.rollouts import Player
 from burnish.training.schedule import Position
