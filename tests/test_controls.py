@@ -241,6 +241,9 @@ def test_solved_tasks_are_retired_and_the_run_ends_when_all_are(project):
     project.reward(f"5 + {LOWERCASE_SHARE}")
     assert train(project, "all", train__max_steps=10).steps == 4
     assert "always solved" in (project.folder / "runs/all/log.txt").read_text()
+    project.reward("5")
+    with pytest.raises(burnish.RunError, match="never varied"):
+        train(project, "flat", train__max_steps=10)
 
 
 EVERYTHING = (
@@ -280,6 +283,13 @@ def test_4_holds_with_every_control_on(project, monkeypatch):
 
 
 OWN = """
+from __future__ import annotations
+from dataclasses import dataclass
+
+@dataclass
+class Settings:
+    place: str = __file__
+
 def ranks(rewards):
     return [sorted(rewards).index(reward) - 1.0 for reward in rewards]
 
@@ -345,6 +355,7 @@ def test_a_broken_function_is_refused_before_a_run_is_made(project, key, code, c
         ("grpo", {"advantage": "std"}, "no advantage"),
         ("grpo", {"clip_low": 0.1}, "reinforce has no such bound"),
         ("grpo", {"loss": "prime_rl", "clip_high": 0.3}, "no such bound"),
+        ("grpo", {"clip_high": 0.28}, "must exceed 1"),
         ("grpo", {"solved_reward": 2.0}, "retire_solved_after"),
         ("grpo", {"group_size": 1}, "compared with its group"),
         ("grpo", {"top_k": 1}, "every token is certain"),

@@ -16,13 +16,16 @@ from test_controls import stop_after
 from test_train import LEARNS, LOWERCASE_SHARE, train, weights
 from tiny import (
     BOS,
+    CHATML,
     END,
     OTHER_END,
     Loaded,
     assert_close,
+    example,
     make_tokenizer,
     reference_logits,
     reference_logprobs,
+    sample_all,
     save_model,
 )
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -34,6 +37,7 @@ from burnish.envs.host import LocalHost
 from burnish.learner.reader import Reader
 from burnish.learner.teacher import WholeTeacher
 from burnish.sampler.engine import LocalSampler
+from burnish.sampler.protocol import Request
 from burnish.teaching.alignment import divergences
 from burnish.teaching.grading import Grader
 from burnish.teaching.translation import Translator
@@ -41,7 +45,7 @@ from burnish.templates.chat import ChatTemplate
 from burnish.templates.choosing import BUILT_IN
 from burnish.training.rollouts import Player, play
 from burnish.training.teacher import scoring
-from burnish.types import Sample, Sampling, Task, Turn
+from burnish.types import Grade, Sample, Sampling, Task, Turn
 
 OTHER_TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|other_end|>{% endfor %}"
@@ -206,6 +210,40 @@ def test_a_teacher_on_the_same_model_reads_the_students_own_ids(tiny):
     assert prompt.count(BOS) == 1
 
 
+OPENS_THINKING = CHATML.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "reply", "read"),
+    [
+        (OPENS_THINKING, CHATML, "hm</think>yes", "assistant\n<think>\nhm</think>yes"),
+        (CHATML, OPENS_THINKING, "<think>hm</think>yes", "assistant\n<think>hm</think>yes"),
+        (CHATML, OPENS_THINKING, "yes", "assistant\n<think>\n\n</think>\n\nyes"),
+    ],
+)
+def test_the_teacher_reads_one_pair_of_thinking_tags(ours, theirs, reply, read):
+    student, teacher = (ChatTemplate(make_tokenizer(source)) for source in (ours, theirs))
+    translated = across(student, teacher, (*student.encode_rest(reply), END))
+    assert teacher.decode(translated.prompt + translated.reply).endswith(f"|>{read}<|end|>")
+
+
+def test_truncation_does_not_narrow_the_divergence(tiny):
+    request = Request((BOS, 9, 10), Sampling(0.9, 5, top_k=2), 0, tiny.adapter())
+    (turn,) = sample_all(LocalSampler(tiny.model, tiny.compute()), [request])
+    turn = replace(turn, grade=Grade(turn.prompt))
+    plain = replace(turn, sample=Sample(turn.sample.tokens), sampling=Sampling(0.9))
+    algorithm, settings = configured("opd", whole=True)
+    teacher = WholeTeacher(tiny.model, tiny.adapter(1), (END, END), True)
+    narrow, wide = (
+        learner_for(tiny, request.adapter, settings, teacher=teacher).backward(
+            [example(one)], algorithm.loss
+        )
+        for one in (turn, plain)
+    )
+    assert narrow.logprob_mismatch < 1e-4
+    assert (narrow.divergence, narrow.norm) == pytest.approx((wide.divergence, wide.norm))
+
+
 def test_a_student_learns_a_runs_answers_without_seeing_them_and_resumes_exactly(
     project, monkeypatch
 ):
@@ -272,6 +310,25 @@ def test_a_teacher_with_another_tokenizer_and_a_broken_reward(project):
         train(project, "mixed", eval__max_examples=0, train__reward_weight=1.0)
 
 
+def test_sampled_tokens_are_judged_on_sampled_replies_and_the_project_may_move(
+    project, monkeypatch
+):
+    save_teacher(project.folder / "teacher", other_tokenizer())
+    shutil.rmtree(project.folder / "data")
+    project.rows("train", [{"input": f"Is {n} small?"} for n in range(200)])
+    project.configure("opd", f'{OPD}teacher_model = "teacher"\nprompts_per_step = 16')
+    train(project)
+    moved = project.folder / "moved"
+    moved.mkdir()
+    for name in ("teacher", "data", "runs", "job.toml"):
+        shutil.move(name, moved)
+    monkeypatch.chdir(moved)
+    project.config = moved / "job.toml"
+    verdict = train(project, train__max_steps=25)
+    assert (verdict.verdict, verdict.judged_by) == ("better", "divergence")
+    assert verdict.base.divergence > 0
+
+
 def test_what_the_teacher_cannot_read_is_left_out_and_said(project):
     save_teacher(project.folder / "teacher", max_position_embeddings=48)
     project.rows("train", [{"input": "?" * n, "output": "yes"} for n in (1, 2, 3, 60)])
@@ -286,12 +343,15 @@ def test_what_the_teacher_cannot_read_is_left_out_and_said(project):
     [
         ({"train__teacher_model": "MODEL"}, "the student itself"),
         ({"train__teacher_model": "./nowhere"}, r"(?s)teacher cannot be used.*teacher_model"),
+        ({"train__teacher_model": "first", "train__init_from_adapter": "first"}, "student itself"),
         ({"train__loss": "dapo"}, "exact divergence"),
         ({"train__teacher_system": "x" * 600}, "do not fit the teacher's context"),
         ({"train__teacher_url": "ftp://127.0.0.1"}, "not a plain URL"),
     ],
 )
 def test_a_teacher_that_cannot_teach_is_refused(project, settings, cause):
+    if "train__init_from_adapter" in settings:
+        train(project, "first", eval__max_examples=0)
     save_teacher(project.folder / "teacher")
     project.configure("opd", f'{OPD}teacher_model = "teacher"')
     with pytest.raises(burnish.InputError, match=cause):
@@ -311,7 +371,8 @@ class Server(ThreadingHTTPServer):
             return 401, {"error": key}
         if (fault := self.faults.pop(0) if self.faults else None) in (404, 503):
             return fault, {"error": "not now"}
-        ids = request["prompt"]
+        if len(ids := request["prompt"]) > 100:
+            return 400, {"error": {"message": "This model's maximum context length is 100 tokens."}}
         logprobs = reference_logprobs(self.model, Turn(tuple(ids[:1]), Sample(tuple(ids[1:]))))
         entries = [
             {token: {"logprob": fault or logprob, "rank": 9, "decoded_token": self.decode([token])}}
@@ -361,6 +422,12 @@ def test_a_remote_teacher_teaches_what_it_would_locally_through_an_outage(projec
         assert remote["grad_norm"] == pytest.approx(local["grad_norm"], rel=1e-3)
     assert weights(project).keys() == weights(project, "local").keys()
     assert not any(b"sesame" in f.read_bytes() for f in project.run.rglob("*") if f.is_file())
+
+
+def test_an_episode_that_is_too_long_for_the_server_is_left_out(project, server):
+    project.rows("train", [{"input": "?" * n} for n in (1, 2, 3, 120)])
+    train(project, eval__max_examples=0, train__max_steps=1)
+    assert (project.lines()[0]["ungraded"], project.lines()[0]["skipped"]) == (1, None)
 
 
 @pytest.mark.parametrize(

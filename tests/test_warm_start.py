@@ -59,6 +59,18 @@ def test_kl_is_to_the_starting_adapter_also_after_a_resume_without_it(project, t
     assert third["kl"] > 0.01
 
 
+def test_the_template_is_inherited_and_a_missing_system_prompt_is_noticed(project):
+    project.configure(params='system = "Agree."')
+    earlier = train(project, "earlier", chat_template="plain")
+    verdict = train(project, train__init_from_adapter="earlier")
+    assert verdict.base.loss == earlier.tuned.loss
+    assert (verdict.adapter / "chat_template.jinja").exists()
+    assert not any("starting adapter" in warning for warning in verdict.warnings)
+    project.configure()
+    verdict = train(project, "other", train__init_from_adapter="earlier")
+    assert any("system prompt 'Agree.'" in warning for warning in verdict.warnings)
+
+
 def peft_folder(project, tiny, **settings):
     config = LoraConfig(init_lora_weights=False, **{"target_modules": ["q_proj"]} | settings)
     get_peft_model(tiny.reference(), config).save_pretrained(project.folder / "theirs")

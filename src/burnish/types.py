@@ -103,6 +103,10 @@ class Sampling:
     stop_sequences: tuple[str, ...] = ()
     grammar: str | None = None  # that the answer must follow
 
+    @property
+    def truncates(self) -> bool:
+        return bool(self.top_p < 1 or self.top_k or self.min_p)
+
     def barred(self, index: int) -> Ids:
         """The tokens that may not be the reply's token number `index`, counted from 0."""
         return self.stop_ids if index < self.min_tokens else ()

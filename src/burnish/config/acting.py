@@ -120,6 +120,12 @@ def _refuse_dead_ends(config: Config) -> None:
             key="train.group_size",
             mend="It should be greater than or equal to 2.",
         )
+    if train.loss in (None, "reinforce", "cispo") and (train.clip_high or 5) <= 1:
+        raise InputError(
+            "For this loss, clip_high caps the ratio itself, so it must exceed 1.",
+            key="train.clip_high",
+            mend='Raise it, or use loss = "dapo", whose bound is 1 + clip_high.',
+        )
     if train.top_k == 1:
         raise InputError(
             "With top_k = 1 every token is certain, so nothing could be learned.",

@@ -12,7 +12,7 @@ from burnish.learner.teacher import WholeTeacher
 from burnish.learner.vocabulary import Prediction, Readings, Wanted, read
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
-from burnish.types import Example, Ids
+from burnish.types import Example, Ids, Mask, Turn
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,10 @@ class MicroBatch:
         teacher_nodes = [0] * len(nodes)
         if teacher:
             self._teacher_forest, teacher_nodes = _hang(map(teacher.view_of, self._turns))
-        drawn = (
-            (token, turn.sampling.temperature, turn.mask(index))
-            for turn in self._turns
-            for index, token in enumerate(turn.sample.tokens)
-        )
+        drawn = ((turn, *pair) for turn in self._turns for pair in enumerate(turn.sample.tokens))
         predictions = [
-            Prediction(node, *how, teacher_node)
-            for node, how, teacher_node in zip(nodes, drawn, teacher_nodes, strict=True)
+            _prediction(node, teacher_node, *draw)
+            for node, teacher_node, draw in zip(nodes, teacher_nodes, drawn, strict=True)
         ]
         self._distinct = sorted(dict.fromkeys(predictions), key=lambda one: one[:2])
         self._spread = _places(predictions, self._distinct, model.device)
@@ -106,6 +102,13 @@ class MicroBatch:
         for turn, own in zip(self._turns, by_turn, strict=True):
             values += own if isinstance(own, Sequence) else [own] * len(turn.sample.tokens)
         return torch.tensor(values, dtype=torch.float32, device=self._model.device)
+
+
+def _prediction(node: int, teacher_node: int, turn: Turn, index: int, token: int) -> Prediction:
+    """Truncation would hide the teacher's choice just where the student is sure and wrong."""
+    mask = turn.mask(index)
+    teacher_mask = Mask(mask.barred) if turn.sampling.truncates else mask
+    return Prediction(node, token, turn.sampling.temperature, mask, teacher_node, teacher_mask)
 
 
 def _hang(turns: Iterable[tuple[Ids, Ids]]) -> tuple[Forest, list[int]]:

@@ -18,7 +18,8 @@ class Prediction(NamedTuple):
     token: int
     temperature: float
     mask: Mask
-    teacher_node: int = 0
+    teacher_node: int
+    teacher_mask: Mask  # the tokens over which the divergence is taken
 
 
 class Wanted(NamedTuple):
@@ -63,22 +64,23 @@ class _Read(torch.autograd.Function):
         divergence_slopes = zeros(*hidden.shape) if sloped and wanted.teacher else None
         size = max(1, CHUNK_LOGITS // model.vocabulary)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            _, chosen, temperatures, masks, _ = zip(*predictions[rows], strict=True)
+            _, chosen, temperatures, masks, _, teacher_masks = zip(*predictions[rows], strict=True)
             tokens = torch.tensor(chosen, device=hidden.device)[:, None]
             divisors = torch.tensor([t or 1.0 for t in temperatures], device=hidden.device)[:, None]
             logits, pull_back = model.logits(hidden[rows])
+            is_wider = wanted.teacher and teacher_masks != masks
+            wider = (
+                log_distribution(logits.clone(), temperatures, teacher_masks) if is_wider else None
+            )
             logprobs = log_distribution(logits, temperatures, masks)
             found.logprobs[rows] = logprobs.gather(1, tokens)[:, 0]
             if wanted.entropy:
                 found.entropy[rows] = torch.special.entr(logprobs.exp()).sum(-1)
             if wanted.teacher:
-                taught = log_distribution(wanted.teacher(rows), temperatures, masks)
-                gap = taught.neg_().add_(logprobs).masked_fill_(logprobs.isneginf(), 0)
-                probabilities = logprobs.exp()
-                found.divergence[rows] = (probabilities * gap).sum(-1)
+                taught = log_distribution(wanted.teacher(rows), temperatures, teacher_masks)
+                found.divergence[rows], slope = _kl(logprobs if wider is None else wider, taught)
                 if divergence_slopes is not None:
-                    gap.sub_(found.divergence[rows, None]).mul_(probabilities)
-                    divergence_slopes[rows] = pull_back(gap) / divisors
+                    divergence_slopes[rows] = pull_back(slope) / divisors
             if logprob_slopes is not None:
                 excess = logprobs.exp_().scatter_(1, tokens, found.logprobs[rows, None].expm1())
                 logprob_slopes[rows] = pull_back(excess) / -divisors
@@ -91,3 +93,11 @@ class _Read(torch.autograd.Function):
         pairs = zip(ctx.saved_tensors, grads, strict=False)
         first, *rest = [slopes * grad[:, None] for slopes, grad in pairs if slopes is not None]
         return sum(rest, first), None, None, None
+
+
+def _kl(logprobs: Tensor, taught: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's divergence, and its slope along the logits. Overwrites `taught`."""
+    gap = taught.neg_().add_(logprobs).masked_fill_(logprobs.isneginf(), 0)
+    probabilities = logprobs.exp()
+    divergence = (probabilities * gap).sum(-1)
+    return divergence, gap.sub_(divergence[:, None]).mul_(probabilities)

@@ -22,15 +22,17 @@ class TrainedAdapter:
 def find_adapter(reference: str) -> TrainedAdapter:
     folder = _adapter_folder(reference)
     config = RunFolder(folder).read(ADAPTER_CONFIG)
-    if not isinstance(config, dict) or not config.get("base_model_name_or_path"):
+    config = config if isinstance(config, dict) else {}
+    model, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (model and isinstance(model, str) and isinstance(revision, str | None)):
         raise InputError(
             "The adapter does not say which model it belongs to.",
             where=str(folder / ADAPTER_CONFIG),
-            mend="Set base_model_name_or_path there.",
+            mend="Set base_model_name_or_path there, and any revision, as text.",
         )
     owners = map(RunFolder, folder.resolve().parents[:2])
     run = next((owner for owner in owners if owner.exists()), None)
-    return TrainedAdapter(folder, config["base_model_name_or_path"], config.get("revision"), run)
+    return TrainedAdapter(folder, model, revision, run)
 
 
 def find_run(reference: str) -> RunFolder:

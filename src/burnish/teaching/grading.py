@@ -2,14 +2,15 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from burnish.errors import InputError
 from burnish.teaching.alignment import divergences
 from burnish.teaching.translation import Translated, Translator
 from burnish.types import Grade, Ids, Rollout, Turn
 
-# For (prompt, reply) pairs, the log-probability of each token of each reply.
-Score = Callable[[Sequence[tuple[Ids, Ids]]], Awaitable[list[list[float]]]]
+# For (prompt, reply) pairs, the log-probability of each token of each reply; None if too long.
+Score = Callable[[Sequence[tuple[Ids, Ids]]], Awaitable[Sequence[list[float] | None]]]
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,7 @@ class Grader:
         return [
             replace(rollout, ungraded=translated)
             if isinstance(translated, str)
-            else replace(
-                rollout, turns=tuple(replace(t, grade=next(grades)) for t in rollout.turns)
-            )
+            else _with_grades(rollout, list(islice(grades, len(translated))))
             for rollout, translated in zip(rollouts, read, strict=True)
         ]
 
@@ -47,18 +46,27 @@ class Grader:
             return f"It does not fit the teacher's context of {self.context:,} tokens."
         return translated
 
-    async def _grades(self, pairs: list[tuple[Turn, Translated]], student: Score) -> list[Grade]:
+    async def _grades(
+        self, pairs: list[tuple[Turn, Translated]], student: Score
+    ) -> list[Grade | None]:
         if self.teacher is None:
             return [Grade(prompt=translated.prompt) for _, translated in pairs]
         theirs = await self.teacher([(one.prompt, one.reply) for _, one in pairs])
         ours = await _unshaped([turn for turn, _ in pairs], student)
         return [
-            Grade(divergence=divergences(translated.spans, *logprobs))
-            for (_, translated), *logprobs in zip(pairs, ours, theirs, strict=True)
+            None if taught is None else Grade(divergence=divergences(one.spans, own or (), taught))
+            for (_, one), own, taught in zip(pairs, ours, theirs, strict=True)
         ]
 
 
-async def _unshaped(turns: list[Turn], student: Score) -> Sequence[Sequence[float]]:
+def _with_grades(rollout: Rollout, grades: list[Grade | None]) -> Rollout:
+    if None in grades:
+        return replace(rollout, ungraded="It is too long for the teacher's server.")
+    turns = (replace(turn, grade=grade) for turn, grade in zip(rollout.turns, grades, strict=True))
+    return replace(rollout, turns=tuple(turns))
+
+
+async def _unshaped(turns: list[Turn], student: Score) -> Sequence[Sequence[float] | None]:
     """At temperature 1 and over all tokens, as the teacher's are. Else equals would differ."""
     if all(
         turn.sampling.temperature in (0, 1)

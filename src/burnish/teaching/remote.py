@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from burnish.types import Ids
 WAITS_SECONDS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)  # between tries
 _TIMEOUT_SECONDS, _AT_ONCE = 300.0, 16
 _MISSING = -9999
+_TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len")
 _PROBE = "Every quiet harbour keeps seventeen lanterns burning"
 
 
@@ -28,13 +30,13 @@ class RemoteTeacher:
     model: str
     on_progress: Callable[[], None] = lambda: None
 
-    async def score(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[list[float]]:
+    async def score(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[list[float] | None]:
         distinct, room = list(dict.fromkeys(pairs)), asyncio.Semaphore(_AT_ONCE)
 
-        async def one(client: httpx2.AsyncClient, prompt: Ids, reply: Ids) -> list[float]:
+        async def one(client: httpx2.AsyncClient, prompt: Ids, reply: Ids) -> list[float] | None:
             async with room:
                 entries = await self._ask(client, prompt, reply, WAITS_SECONDS) if reply else []
-            return [entry["logprob"] for entry in entries]
+            return None if entries is None else [entry["logprob"] for entry in entries]
 
         async with self._client() as client:
             asking = [asyncio.create_task(one(client, *pair)) for pair in distinct]
@@ -53,7 +55,7 @@ class RemoteTeacher:
                 entries = await self._ask(client, template.prompt([GREETING]).ids, reply, ())
         except RunError as error:
             raise InputError(error.cause, key=error.key, mend=error.mend) from None
-        spelled = [entry.get("decoded_token") for entry in entries]
+        spelled = [entry.get("decoded_token") for entry in entries or ()]
         if None not in spelled and _letters("".join(map(str, spelled))) != _letters(_PROBE):
             raise InputError(
                 f"The teacher's server has another tokenizer: it reads {_PROBE!r} as "
@@ -73,7 +75,8 @@ class RemoteTeacher:
 
     async def _ask(
         self, client: httpx2.AsyncClient, prompt: Ids, reply: Ids, waits: Sequence[float]
-    ) -> list[dict[str, Any]]:
+    ) -> list[dict[str, Any]] | None:
+        """None if it is too long for the server, whose limit may be below the model's."""
         url = f"{self.url.rstrip('/').removesuffix('/completions')}/completions"
         body = {
             "model": self.model,
@@ -114,7 +117,9 @@ def check_url(url: str) -> None:
         )
 
 
-def _entries(response: httpx2.Response, start: int, reply: Ids) -> list[dict[str, Any]]:
+def _entries(response: httpx2.Response, start: int, reply: Ids) -> list[dict[str, Any]] | None:
+    if response.status_code == 400 and _TOO_LONG.search(response.text):
+        return None
     if response.status_code in (401, 403):  # not quoted: the body may spell out part of the key
         raise _failed(f"refused the key (HTTP {response.status_code})", f"Set {TEACHER_KEY}.")
     if response.status_code != 200:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from burnish.messages import with_system
 from burnish.teaching.alignment import shared_spans, spell
-from burnish.templates.chat import ChatTemplate
-from burnish.templates.rendering import GREETING
-from burnish.types import Ids, Message, Turn
+from burnish.templates.chat import ChatTemplate, Prompt
+from burnish.templates.rendering import GREETING, opened_thinking
+from burnish.types import CLOSE_THINKING, OPEN_THINKING, Ids, Message, Turn
 
+_TAG_TOKENS = 16  # enough for a thinking tag and its spacing, in single bytes
 _ANSWER: Message = {"role": "assistant", "content": "Hello"}
 _CALL = {"type": "function", "function": {"name": "probe", "arguments": {"count": 2}}}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {}}}
@@ -53,10 +54,10 @@ class Translator:
     def prompt(self, turn: Turn) -> Ids:
         assert turn.question
         messages, tools = turn.question.messages, turn.question.tools
-        ids = self.teacher.prompt(with_system(messages, self.system), tools).ids
-        if self.same_model and ids == self.student.prompt(messages, tools).ids:
+        own = self.teacher.prompt(with_system(messages, self.system), tools)
+        if self.same_model and own.ids == self.student.prompt(messages, tools).ids:
             return turn.prompt  # which spells earlier replies as they were sampled
-        return ids
+        return own.ids if own.begun else self._thinking_as_the_student(own, turn)
 
     def translate(self, turn: Turn) -> Translated:
         """An end of turn becomes the teacher's own, in a span to itself, so that it is taught."""
@@ -76,6 +77,21 @@ class Translator:
             is_usual = sample.tokens[-1] == self.end_ids[0] or not self.same_tokens
             reply += (self.end_ids[1] if is_usual else sample.tokens[-1],)
         return Translated(prompt, reply, spans)
+
+    def _thinking_as_the_student(self, own: Prompt, turn: Turn) -> Ids:
+        """Only one of the two templates may open the reasoning in its prompt."""
+        decode, encode = self.student.decode, self.teacher.encode_rest
+        ours, theirs = (
+            opened_thinking(decode(turn.prompt[-_TAG_TOKENS:])),
+            opened_thinking(own.text),
+        )
+        if bool(ours) == bool(theirs):
+            return own.ids
+        if ours:
+            return own.ids + encode(ours)
+        if decode(turn.sample.tokens[:_TAG_TOKENS]).lstrip().startswith(OPEN_THINKING):
+            return own.ids[: -len(encode(theirs))]
+        return own.ids + encode(f"\n{CLOSE_THINKING}\n\n")
 
     def _written(self, reply: Message) -> list[Ids]:
         tools = [_TOOL] if "tool_calls" in reply else []

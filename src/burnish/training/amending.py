@@ -92,6 +92,12 @@ def amended(run: RunFolder, manifest: Record, config: Config, root: Path) -> Rec
     if not manifest["model"]["commit"] and not Path(settings["model"]).exists():
         # The project may have moved. The worker compares the model's digest.
         settings["model"] = str((root / Path(config.model).expanduser()).resolve())
+    teacher = manifest.get("teacher")
+    if teacher and not (teacher["commit"] or teacher["adapter"] or Path(teacher["id"]).exists()):
+        place = Path(config.train.teacher_tokenizer or config.train.teacher_model or "")
+        manifest = manifest | {
+            "teacher": teacher | {"id": str((root / place.expanduser()).resolve())}
+        }
     steps = manifest["steps"]
     if lengths := {key: pair for key, pair in changes.items() if key in LENGTH_KEYS}:
         start = Position.of(newest_whole(run))

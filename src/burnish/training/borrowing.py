@@ -3,14 +3,20 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from burnish.errors import shorten
 from burnish.runs.folder import Record, RunFolder, is_run_name
 from burnish.runs.reference import TrainedAdapter, find_adapter
+from burnish.templates.choosing import TEMPLATE_FILE, read_template
 
-BORROWED = "borrowed"
+if TYPE_CHECKING:
+    from burnish.training.problems import Problem
+
+BORROWED, START = "borrowed", "start"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
@@ -26,6 +32,11 @@ class Borrowed:
 
     def add_adapter(self, name: str, folder: Path) -> None:
         self.files |= {f"{name}/{file}": folder / file for file in _ADAPTER_FILES}
+
+    def are_alike(self, *adapters: str) -> bool:
+        """Whether they have the same weights, or are all absent."""
+        files = (self.files.get(f"{name}/{_ADAPTER_FILES[1]}") for name in adapters)
+        return len({file and _digest(file) for file in files}) == 1
 
     def freeze(self, into: RunFolder) -> Record:
         for name, origin in self.files.items():
@@ -62,6 +73,22 @@ def adapter_named(reference: str, root: Path) -> TrainedAdapter | None:
     is_adapter = os.path.isfile(path / _ADAPTER_FILES[0])  # noqa: PTH113 (and any length)
     is_run = RunFolder(Path(str(path).rpartition("/step-")[0] or path)).exists()
     return find_adapter(str(path)) if is_adapter or is_run else None
+
+
+def template_of(adapter: TrainedAdapter) -> str | None:
+    """That it was trained with, in place of its model's."""
+    has_one = (adapter.folder / TEMPLATE_FILE).is_file()
+    return read_template(TEMPLATE_FILE, adapter.folder) if has_one else None
+
+
+def system_of(adapter: TrainedAdapter) -> str | None:
+    return adapter.run.manifest().get("system") if adapter.run else None
+
+
+def unshown(system: str | None, problems: Sequence["Problem"], more: str | None = None) -> str:
+    """The start of a system prompt, if neither these problems nor `more` have it."""
+    shown = (more or "", *(problem.opening.messages[0]["content"] for problem in problems))
+    return shorten(system, 60) if system and not any(system in text for text in shown) else ""
 
 
 def _digest(path: Path) -> str | None:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from burnish.envs.data.raw_text import is_raw
 from burnish.envs.host import Host
-from burnish.training.feeds import Grading
 from burnish.training.problems import Problem
 from burnish.training.rollouts import Player, play
 from burnish.training.verdict import Outcome
@@ -14,6 +13,8 @@ from burnish.types import Example, Rollout
 
 if TYPE_CHECKING:
     from burnish.learner.learner import Learner
+    from burnish.learner.reader import Reader
+    from burnish.model.lora import Adapter
 
 
 async def evaluate(
@@ -22,18 +23,14 @@ async def evaluate(
     player: Player,
     learner: "Learner",
     seed: int,
-    grade: Grading | None = None,
-) -> list[Outcome]:
+) -> tuple[list[Outcome], list[Rollout]]:
     """Base and tuned model get the same seed, so that chance favours neither."""
     asked = [problem.task for problem in problems if not is_raw(problem.task)]
     groups = iter(await play(host, player, asked, 1, seed))
     rollouts = [Rollout(p.task, ()) if is_raw(p.task) else next(groups)[0] for p in problems]
     golds = [Example(problem.gold) for problem in problems if problem.gold]
     losses = (-fmean(logprobs) for logprobs in learner.logprobs(golds, player.adapter))
-    rollouts = await grade(rollouts, player.adapter) if grade else rollouts
-    graded = [Example(rollout) for rollout in rollouts if _is_graded(rollout)]
-    divergences = map(fmean, learner.reader.divergences(graded, player.adapter))
-    return [
+    outcomes = [
         Outcome(
             task=str(problem.task.id),
             environment=problem.task._environment or None,
@@ -43,10 +40,24 @@ async def evaluate(
             truncated=rollout.truncated,
             score=rollout.reward.score if rollout.reward else None,
             loss=next(losses) if problem.gold else None,
-            divergence=next(divergences) if _is_graded(rollout) else None,
             error=rollout.error,
         )
         for problem, rollout in zip(problems, rollouts, strict=True)
+    ]
+    return outcomes, rollouts
+
+
+def with_divergences(
+    outcomes: Sequence[Outcome],
+    graded: Sequence[Rollout],
+    reader: "Reader",
+    adapter: "Adapter | None",
+) -> list[Outcome]:
+    examples = [Example(rollout) for rollout in graded if _is_graded(rollout)]
+    means = map(fmean, reader.divergences(examples, adapter))
+    return [
+        outcome.model_copy(update={"divergence": next(means)}) if _is_graded(rollout) else outcome
+        for outcome, rollout in zip(outcomes, graded, strict=True)
     ]
 
 

@@ -3,8 +3,10 @@
 import importlib
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -31,10 +33,14 @@ class UserFunction:
         place, _, name = path.rpartition(":")
         file = job.root / (place if place.endswith(".py") else f"{place.replace('.', '/')}.py")
         file = copy_in(job.run, f"{setting}.py") if job.manifest else file
+        is_in_package = (
+            not place.endswith(".py") and "." in place and _is_file(file.parent / "__init__.py")
+        )
         with blaming(key, f"Importing {shorten(place)}"):
-            if os.path.isfile(file):  # noqa: PTH113 (false for a name that is too long)
+            if _is_file(file) and not is_in_package:
                 borrowed.files[f"{setting}.py"] = file
-                module = ModuleType(f"burnish_{setting}")
+                module = sys.modules[f"burnish_{setting}"] = ModuleType(f"burnish_{setting}")
+                module.__file__ = str(file)
                 exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
             elif place.endswith(".py"):
                 raise InputError(
@@ -49,14 +55,14 @@ class UserFunction:
         return cls(key, name, function)
 
     def as_advantage(self, scores: list[float]) -> Sequence[float]:
-        found = self._call(lambda: [float(one) for one in self.function(list(scores))])
+        found = self._call(lambda: [float(one) for one in self.function(list(scores))], scores)
         if len(found) != len(scores) or not all(map(math.isfinite, found)):
             cause = f"For the rewards {shorten(scores)}, {self.name}() gave {shorten(found)}."
             raise RunError(cause, key=self.key, mend="Return a finite number for each reward.")
         return list(found)
 
     def as_loss(self, targets: Targets) -> Tensor:
-        found = self._call(lambda: self.function(targets))
+        found = self._call(lambda: self.function(targets), "targets")
         if not (
             isinstance(found, Tensor) and found.shape == targets.logprobs.shape and found.grad_fn
         ):
@@ -99,15 +105,20 @@ class UserFunction:
                 mend="Do not average across rollouts: Burnish divides by the whole step's tokens.",
             )
 
-    def _call(self, call: Callable[[], Any]) -> Any:
+    def _call(self, call: Callable[[], Any], argument: object) -> Any:
         try:
             return call()
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except (Exception, SystemExit) as error:
+            raised = f"{type(error).__name__}: {shorten(error)}"
             raise RunError(
-                f"{self.name}() raised {type(error).__name__}: {shorten(error)}",
+                f"{self.name}({shorten(argument, 40)}) raised {raised}",
                 key=self.key,
                 mend="Correct the cause shown below.",
                 detail=user_traceback(error),
             ) from None
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (false, not an error, for a name that is too long)

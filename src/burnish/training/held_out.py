@@ -10,7 +10,7 @@ from burnish.model.lora import Adapter
 from burnish.runs.checkpoints import Checkpoint
 from burnish.runs.folder import SCORES_FILE, Record
 from burnish.runs.heartbeat import Heartbeat
-from burnish.training.evaluation import evaluate
+from burnish.training.evaluation import evaluate, with_divergences
 from burnish.training.feeds import Grading
 from burnish.training.health import mostly_unscored
 from burnish.training.plan import Plan
@@ -18,6 +18,7 @@ from burnish.training.progress import Say
 from burnish.training.rollouts import Player
 from burnish.training.schedule import derive_seed
 from burnish.training.verdict import Measure, Outcome, leading_measure, mean_of
+from burnish.types import Rollout
 
 BASE = 0
 _SPOT_CHECKS = 4
@@ -54,7 +55,7 @@ class HeldOut:
     async def reward_has_changed(self) -> bool:
         """Frozen code can still read what has changed since, such as a judge or a file."""
         stored = self.stored(BASE) or []
-        again = await self._play(self.start, _SPOT_CHECKS) if stored else []
+        again = (await self._play(self.start, _SPOT_CHECKS))[0] if stored else []
         return any(
             old.reply == new.reply and old.score != new.score
             for old, new in zip(stored, again, strict=False)
@@ -66,7 +67,7 @@ class HeldOut:
         run, label = self.plan.job.run, f"step {step}" if step else start
         self.say(f"Scoring {label} on {len(self.plan.dev.problems):,} held-out task(s)…")
         self.heartbeat.enter("evaluation")
-        outcomes = await self._play(adapter)
+        outcomes = await self._outcomes(adapter)
         run.write_lines(_file_of(step), (outcome.model_dump(mode="json") for outcome in outcomes))
         means = {measure: mean_of(outcomes, measure) for measure in get_args(Measure)}
         figures = [f"{measure} {mean:.3f}" for measure, mean in means.items() if mean is not None]
@@ -83,16 +84,30 @@ class HeldOut:
             run.append(SCORES_FILE, {"step": step, **means, "best": self._is_best(step, means)})
         return outcomes
 
-    async def _play(self, adapter: Adapter | None, count: int | None = None) -> list[Outcome]:
-        plan = self.plan
+    async def _play(
+        self, adapter: Adapter | None, count: int | None = None, temperature: float | None = None
+    ) -> tuple[list[Outcome], list[Rollout]]:
+        plan, sampling = self.plan, self.plan.eval_sampling
+        sampling = replace(sampling, temperature=temperature or sampling.temperature)
         return await evaluate(
             plan.job.host,
             plan.dev.problems[:count],
-            replace(self.player, sampling=plan.eval_sampling, adapter=adapter),
+            replace(self.player, sampling=sampling, adapter=adapter),
             self.learner,
             derive_seed(plan.config.seed, "eval"),
-            self.grade,
         )
+
+    async def _outcomes(self, adapter: Adapter | None) -> list[Outcome]:
+        outcomes, rollouts = await self._play(adapter)
+        if not (self.grade and self.plan.teacher):
+            return outcomes
+        if not self.plan.teacher.is_whole:
+            # Only sampled tokens estimate it, so it costs a second round of episodes.
+            if leading_measure(outcomes, self.reward_is_a_default) == "score":
+                return outcomes
+            _, rollouts = await self._play(adapter, temperature=1.0)
+        graded = await self.grade(rollouts, adapter)
+        return with_divergences(outcomes, graded, self.learner.reader, adapter)
 
     def _is_best(self, step: int, means: Record) -> bool:
         """So far. Among equal scores, the lower loss wins for SFT, and else the earlier step."""

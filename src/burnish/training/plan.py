@@ -131,8 +131,16 @@ class Plan:
             yield f"eval.every adds nothing to a run of {self.schedule.steps:,} step(s)."
         if self.config.eval.every and not dev:
             yield "eval.every and eval.patience do nothing without held-out tasks."
+        if (needed := self.config.train.retire_solved_after) and not self._can_retire(needed):
+            yield "retire_solved_after does nothing: no task is scored often enough to be retired."
         if self.schedule.steps < FEW_STEPS and not self.config.train.max_steps:
             yield f"{self.schedule.steps} step(s) may be too few to learn from. Raise train.epochs."
+
+    def _can_retire(self, groups: int) -> bool:
+        schedule, problems = self.schedule, self.train.problems
+        is_scored = self.job.runs_user_code or any(p.task.output is not None for p in problems)
+        in_order = len(schedule.pools) == 1 and not self.config.train.refill_rounds
+        return is_scored and not (in_order and schedule.draws <= groups * schedule.tasks)
 
 
 def _likeness(problem: Problem) -> float:

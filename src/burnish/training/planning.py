@@ -36,8 +36,8 @@ async def make_plan(
     config, borrowed = job.config, Borrowed()
     source = ModelSource.find(config.model, config.revision, job.root, config.trust_remote_code)
     model = Blueprint.read(source, config.compute)
-    template, written = _template(job, model)
     warm_start = WarmStart.find(job, model, borrowed)
+    template, written = _template(job, model, warm_start.template if warm_start else None)
     teacher = Teacher.find(job, model, template, written, borrowed)
     algorithm = make_algorithm(job, borrowed, bool(teacher and teacher.is_whole))
     settings = _filled_in(config.train, config.algorithm, model, warm_start)
@@ -56,7 +56,7 @@ async def make_plan(
     if source.commit is None:
         source.weight_files()  # in a folder, finding them costs nothing
     schedule = _schedule(job, train, settings, start)
-    cautions = [*warm_start.warnings] if warm_start else []
+    cautions = [*warm_start.warnings(written, train.problems)] if warm_start else []
     cautions += await teacher.check(train.problems) if teacher else []
     if manifest := job.manifest:
         cautions = manifest.get("cautions", [])  # of the originals, which may be gone
@@ -80,13 +80,13 @@ async def make_plan(
     )
 
 
-def _template(job: Job, model: Blueprint) -> tuple[ChatTemplate, str | None]:
+def _template(job: Job, model: Blueprint, inherited: str | None) -> tuple[ChatTemplate, str | None]:
     """With its text, if it is not the model's own."""
     config, source, vocabulary = job.config, model.source, model.shape.vocabulary
     if job.manifest:
         written = job.manifest.get("chat_template")
     else:
-        written = read_template(config.chat_template, job.root)
+        written = read_template(config.chat_template, job.root) or inherited
     choices = (config.thinking, written, source.trusted, config.image_processor)
     template = ChatTemplate.load(source.folder, source.stop_ids(), job.created, *choices)
     for_training(config, template)  # refuses what it cannot honour

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from burnish.config.schema import ComputeConfig
-from burnish.errors import BurnishError, InputError, shorten
+from burnish.errors import BurnishError, InputError
 from burnish.learner.reader import Reader
 from burnish.learner.teacher import WholeTeacher
 from burnish.model.backend import Backend
@@ -20,9 +20,16 @@ from burnish.teaching.grading import Grader, Score
 from burnish.teaching.remote import RemoteTeacher, check_url
 from burnish.teaching.translation import Translator
 from burnish.templates.chat import ChatTemplate
-from burnish.templates.choosing import TEMPLATE_FILE
 from burnish.templates.rendering import GREETING
-from burnish.training.borrowing import Borrowed, adapter_named, copy_in
+from burnish.training.borrowing import (
+    START,
+    Borrowed,
+    adapter_named,
+    copy_in,
+    system_of,
+    template_of,
+    unshown,
+)
 from burnish.training.job import Job
 from burnish.training.problems import Problem
 from burnish.types import Example, Ids, Rollout, Sample, Task, Turn
@@ -66,6 +73,14 @@ class Teacher:
             raise
         if teacher.adapter:
             borrowed.add_adapter(_COPY, teacher.adapter)
+        train = job.config.train
+        is_twin = teacher.translator.same_model and borrowed.are_alike(_COPY, START)
+        if is_twin and not (train.teacher_system or train.reward_weight):
+            raise InputError(
+                "The teacher is the student itself, so there is nothing to learn.",
+                key=_KEY,
+                mend="Name another model or a run, or give it a prompt with train.teacher_system.",
+            )
         return teacher
 
     @classmethod
@@ -76,9 +91,9 @@ class Teacher:
         if train.teacher_url:
             check_url(train.teacher_url)
         record = job.manifest["teacher"] if job.manifest else _look_up(job)
-        source = ModelSource.find(
-            record["id"], record["commit"], job.root, config.trust_remote_code
-        )
+        source = student.source  # which is found again if the project has moved
+        if not record.get("is_shared"):
+            source = ModelSource.find(record["id"], record["commit"], job.root, source.trusted)
         adapter = None
         if record["adapter"]:
             adapter = copy_in(job.run, _COPY) if job.manifest else Path(record["adapter"])
@@ -93,13 +108,7 @@ class Teacher:
         own = ChatTemplate.load(source.folder, source.stop_ids(), job.created, *choices)
         own.prompt([GREETING])  # fails if it has no template
         translator = Translator(template, own, train.teacher_system, is_shared)
-        if is_shared and not (adapter or train.teacher_system or train.init_from_adapter):
-            raise InputError(
-                "The teacher is the student itself, so there is nothing to learn.",
-                key=_KEY,
-                mend="Name another model or a run, or give it a prompt with train.teacher_system.",
-            )
-        record = record | {"id": source.id, "commit": source.commit}
+        record = record | {"id": source.id, "commit": source.commit, "is_shared": is_shared}
         return cls(job, source, model, adapter, translator, record)
 
     @property
@@ -132,7 +141,8 @@ class Teacher:
     async def check(self, problems: Sequence[Problem]) -> list[str]:
         """Returns warnings."""
         train, translator = self.job.config.train, self.translator
-        self._refuse_idle_loss()
+        if self.is_whole:
+            self._refuse_misfit_controls()
         some = problems[:: max(1, len(problems) // _PROMPTS_CHECKED)]
         try:
             prompts = [translator.prompt(Turn((), Sample(()), question=p.opening)) for p in some]
@@ -170,15 +180,21 @@ class Teacher:
         assert train.teacher_url and train.teacher_model
         return RemoteTeacher(train.teacher_url, train.teacher_model, on_progress)
 
-    def _refuse_idle_loss(self) -> None:
+    def _refuse_misfit_controls(self) -> None:
         train = self.job.requested.train
         chosen = sorted(train.model_fields_set & {"loss", "clip_low", "clip_high"})
-        if chosen and self.is_whole and not train.reward_weight:
+        if chosen and not train.reward_weight:
             raise InputError(
                 f"train.{chosen[0]} would be ignored: with this teacher, the loss is the exact "
                 "divergence from its distribution.",
                 key=f"train.{chosen[0]}",
                 mend="Remove it, or mix in the reward with train.reward_weight.",
+            )
+        if train.structured_outputs and (train.top_p < 1 or train.top_k or train.min_p):
+            raise InputError(
+                "With structured_outputs, truncation would hide the teacher's choices.",
+                key="train.structured_outputs",
+                mend="Remove top_p, top_k and min_p.",
             )
 
     def _warnings(self, problems: Sequence[Problem], prompts: Sequence[Ids]) -> Iterator[str]:
@@ -190,11 +206,10 @@ class Teacher:
                 "The teacher's template writes tool calls in another form than the student's, so "
                 "it may teach calls that cannot be read. Prefer a teacher of the same family."
             )
-        shown = f"{self.translator.system} {problems[0].opening.messages[0]['content']}"
-        if (system := self.record["system"]) and system not in shown:
+        if system := unshown(self.record["system"], problems, self.translator.system):
             yield (
-                f"The teacher was trained with the system prompt {shorten(system, 60)!r}, and is "
-                "not given it. train.teacher_system does that."
+                f"The teacher was trained with the system prompt {system!r}, and is not given it. "
+                "train.teacher_system does that."
             )
 
 
@@ -215,11 +230,10 @@ def _look_up(job: Job) -> Record:
     found = None if train.teacher_url else adapter_named(train.teacher_model, job.root)
     if found is None:
         return record | {"id": train.teacher_tokenizer or train.teacher_model}
-    manifest, written = found.run.manifest() if found.run else {}, found.folder / TEMPLATE_FILE
     return record | {
         "id": found.model,
         "commit": found.revision,
         "adapter": str(found.folder.absolute()),
-        "chat_template": written.read_text() if written.is_file() else None,
-        "system": manifest.get("system"),
+        "chat_template": template_of(found),
+        "system": system_of(found),
     }

@@ -1,5 +1,6 @@
 """`train.init_from_adapter`: finds the adapter that a run goes on from, and checks that it fits."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +11,19 @@ from burnish.errors import InputError, shorten
 from burnish.model.blueprint import Blueprint
 from burnish.model.lora import Adapter
 from burnish.runs.reference import TrainedAdapter
-from burnish.training.borrowing import Borrowed, adapter_named, copy_in
+from burnish.training.borrowing import (
+    START,
+    Borrowed,
+    adapter_named,
+    copy_in,
+    system_of,
+    template_of,
+    unshown,
+)
 from burnish.training.job import Job
+from burnish.training.problems import Problem
 
-_KEY, _COPY = "train.init_from_adapter", "start"
+_KEY = "train.init_from_adapter"
 
 
 @dataclass(frozen=True)
@@ -22,22 +32,33 @@ class WarmStart:
     rank: int
     alpha: float
     numbers: int
-    warnings: list[str]
+    template: str | None
+    system: str | None
+    cautions: list[str]
 
     @classmethod
     def find(cls, job: Job, model: Blueprint, borrowed: Borrowed) -> "WarmStart | None":
         if (reference := job.config.train.init_from_adapter) is None:
             return None
         found = None if job.manifest else _named(reference, job.root)
-        folder = found.folder if found else copy_in(job.run, _COPY)
+        folder = found.folder if found else copy_in(job.run, START)
         warnings = _other_base(found, model) if found else []
         adapter = Adapter.load(folder, model.adapted(None), torch.device("cpu"))
         _check_settings(job.requested.train, adapter, model)
-        borrowed.add_adapter(_COPY, folder)
+        borrowed.add_adapter(START, folder)
         if adapter.lora_dropout:
             warnings.append("The starting adapter was trained with dropout, which is not applied.")
         numbers = sum(weight.numel() for weight in adapter.weights.values())
-        return cls(folder, adapter.rank, adapter.alpha, numbers, warnings)
+        habits = (template_of(found), system_of(found)) if found else (None, None)
+        return cls(folder, adapter.rank, adapter.alpha, numbers, *habits, warnings)
+
+    def warnings(self, template: str | None, problems: Sequence[Problem]) -> Iterator[str]:
+        """In another setting than it was trained in, it starts out worse than it was."""
+        yield from self.cautions
+        if template != self.template:
+            yield "The starting adapter was trained with another chat template."
+        if system := unshown(self.system, problems):
+            yield f"The starting adapter was trained with the system prompt {system!r}."
 
 
 def _named(reference: str, root: Path) -> TrainedAdapter:

@@ -27,7 +27,7 @@ from burnish.training.checkpoints import Saver, first_adapter, load_adapter, sav
 from burnish.training.curriculum import Curriculum
 from burnish.training.feeds import Feed, GoldFeed, PlayedFeed
 from burnish.training.freezing import check_model, drift
-from burnish.training.health import is_lost
+from burnish.training.health import check_health, is_lost
 from burnish.training.held_out import BASE, HeldOut
 from burnish.training.job import Job
 from burnish.training.loop import Loop
@@ -197,6 +197,7 @@ class _Worker:
                 self._warned.add(kind)
                 self._say(f"warning: {warning}")
         if self._curriculum.retired == self._plan.schedule.tasks and not is_last:
+            check_health(self._history, self._learner.has_moved, finished=True, errors=[])
             self._saver.save(step)
             self._say("Stopping early: every training task is always solved.")
             return False
