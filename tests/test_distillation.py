@@ -315,7 +315,7 @@ def test_sampled_tokens_are_judged_on_sampled_replies_and_the_project_may_move(
 ):
     save_teacher(project.folder / "teacher", other_tokenizer())
     shutil.rmtree(project.folder / "data")
-    project.rows("train", [{"input": f"Is {n} small?"} for n in range(200)])
+    project.rows("train", [{"input": f"Is {n} small?"} for n in range(1000)])
     project.configure("opd", f'{OPD}teacher_model = "teacher"\nprompts_per_step = 16')
     train(project)
     moved = project.folder / "moved"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -290,3 +291,12 @@ def test_only_the_files_that_a_model_uses_count_towards_its_digest(model_folder,
             (folder / name).write_text(json.dumps({}))
     assert ModelSource.find(str(text)).digest() == released.hexdigest()
     assert ModelSource.find(str(seeing)).digest() != before
+
+
+def test_a_models_module_cannot_fetch_kernels_when_it_is_imported(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("kernels.get_kernel", lambda *args, **_: asked.append(args) or 1 / 0)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt_neo"}')
+    assert "transformers.models.gpt_neo.modeling_gpt_neo" not in sys.modules
+    assert Blueprint.read(ModelSource.find(str(tmp_path)), ComputeConfig()).backend == "general"
+    assert not asked

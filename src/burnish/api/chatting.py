@@ -130,7 +130,12 @@ async def _load(
         shape = blueprint.shape
         choices = (config.thinking, written, source.trusted, config.image_processor)
         template = ChatTemplate.load(source.folder, source.stop_ids(), None, *choices)
-        template.require_chat()
+        if not (written or template.tokenizer.chat_template):
+            raise InputError(
+                "The adapter's model has no chat template, so it cannot hold a conversation.",
+                where=str(trained.folder),
+                mend="To have it continue text, load the adapter with PEFT and call generate().",
+            )
         sampling = for_evaluation(config, template)
         compute = plan_compute(blueprint, wanted, min(max_tokens, shape.max_context), None)
         model = blueprint.load(compute.placement)

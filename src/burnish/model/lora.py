@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -151,7 +152,7 @@ def _check_names(
             raise unsupported(folder, f"it holds {shorten(name)}, which is not a LoRA factor")
         if layer not in shapes:
             reason = f"it adapts {shorten(layer)}, not one of this model's adaptable linear layers"
-            raise unusable(folder, reason, "Name the model that it was trained on.")
+            raise unusable(folder, reason, _why_not_adaptable(layer, shapes))
     for layer in shapes:
         held = [layer + factor in stored for factor in (_A, _B)]
         is_target = config.targets(layer)
@@ -160,6 +161,14 @@ def _check_names(
         if (is_target or any(held)) and not all(held):
             reason = f"it lacks {layer}{_B if held[0] else _A}, which its config calls for"
             raise unusable(folder, reason, "Copy it again, or name the model that it belongs to.")
+
+
+def _why_not_adaptable(layer: str, shapes: Shapes) -> str:
+    if re.search("vision|visual", layer):
+        return "A vision tower stays frozen here. Use an adapter of the language model alone."
+    if any(re.sub(r"(language|text)_model\.", "", name) == layer for name in shapes):
+        return "It names the layers of the text model. Train it on AutoModelForImageTextToText."
+    return "Name the model that it was trained on."
 
 
 def _check_tensor(

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from burnish.errors import InputError, shorten
+from burnish.model.hub_kernels import without_hub_kernels
 from burnish.model.kernels import Plain
 from burnish.model.operations import project
 
@@ -147,17 +148,12 @@ def _bitsandbytes() -> ModuleType:
     # On CPUs with bfloat16, its import uses `kernels` to download and run code from the hub, or
     # warns that it cannot. That code is for a product that we never call.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
-        return importlib.import_module("bitsandbytes.functional")
+        with without_hub_kernels():
+            return importlib.import_module("bitsandbytes.functional")
     except ImportError as error:
         raise InputError(
             f"A quantised model needs bitsandbytes, which did not load ({shorten(error)}).",
             key="compute.quantization",
             mend="Install it: pip install 'burnish[quantization]'",
         ) from None
-    finally:
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels

@@ -17,7 +17,7 @@ from burnish.sampler.guide import Guide
 from burnish.sampler.prefix_cache import PrefixCache
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
-from burnish.sampler.truncation import likely, truncates
+from burnish.sampler.truncation import likely
 from burnish.types import Ids, Sample
 
 
@@ -166,7 +166,7 @@ def _truncate(logprobs: Tensor, batch: Sequence[Generation]) -> None:
     """Narrows each row to its likely tokens, which become what its generation allows."""
     alike: dict[tuple[int | None, float, float], list[int]] = {}
     for row, generation in enumerate(batch):
-        if truncates(sampling := generation.request.sampling):
+        if (sampling := generation.request.sampling).truncates:
             alike.setdefault((sampling.top_k, sampling.top_p, sampling.min_p), []).append(row)
     for limits, rows in alike.items():
         chosen = logprobs[rows]

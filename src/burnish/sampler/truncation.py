@@ -5,13 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from burnish.types import Sampling
-
 _FIRST_CANDIDATES, _GROWTH = 64, 16
-
-
-def truncates(sampling: Sampling) -> bool:
-    return bool(sampling.temperature and (sampling.top_k or sampling.top_p < 1 or sampling.min_p))
 
 
 def likely(logprobs: Tensor, top_k: int | None, top_p: float, min_p: float) -> Tensor:

@@ -106,6 +106,11 @@ class ChatTemplate:
             raise no_template(self.tokenizer)
         return self._chat
 
+    def ignore_spacing(self) -> None:
+        """Counts the space that a template puts before a reply as part of that reply."""
+        if self._chat:
+            self._chat.spacing = ""
+
     @property
     def _renderer(self) -> Renderer:
         return self.require_chat()

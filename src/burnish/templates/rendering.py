@@ -57,12 +57,12 @@ class Renderer:
         text = self._render(messages, tools, for_reply=True)
         if self._thinking is False and opened_thinking(text):
             return f"{text}\n{CLOSE_THINKING}\n\n"
-        return f"{text}{self._spacing}{OPEN_THINKING}\n" if self.opens_thinking else text
+        return f"{text}{self.spacing}{OPEN_THINKING}\n" if self.opens_thinking else text
 
     @property
     def gap(self) -> str:
         """What the model writes between the prompt and its reply, and is no part of either."""
-        return "" if self.opens_thinking else self._spacing
+        return "" if self.opens_thinking else self.spacing
 
     def reply(self, before: Sequence[Message], reply: Message, tools: Sequence[Schema]) -> str:
         """A reply and its end of turn, as the model would write them."""
@@ -185,7 +185,7 @@ class Renderer:
         return False
 
     @cached_property
-    def _spacing(self) -> str:
+    def spacing(self) -> str:
         asked = self._apply([GREETING], for_reply=True)
         whole = self._apply([GREETING, {"role": "assistant", "content": _PROBE}])
         between = whole.partition(_PROBE)[0].removeprefix(asked)

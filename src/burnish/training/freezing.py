@@ -42,6 +42,7 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
         "directory": str(Path.cwd()),
         "system": plan.system,
         "chat_template": plan.own_template,
+        "spaces_replies": True,
         "notes": job.notes,
         "cautions": plan.cautions,
         "steps": plan.schedule.steps,

@@ -16,6 +16,7 @@ from burnish.templates.chat import ChatTemplate
 from burnish.templates.choosing import read_template
 from burnish.training.amending import SAMPLER_LIMITS, check_pinned_steps
 from burnish.training.borrowing import Borrowed
+from burnish.training.cautions import of_sampling, of_weights
 from burnish.training.job import Job
 from burnish.training.objective import make_algorithm
 from burnish.training.plan import DROPPED_FILE, Plan
@@ -58,6 +59,8 @@ async def make_plan(
     schedule = _schedule(job, train, settings, start)
     cautions = [*warm_start.warnings(written, train.problems)] if warm_start else []
     cautions += await teacher.check(train.problems) if teacher else []
+    cautions += of_sampling(config, template, train.problems + dev.problems)
+    cautions += of_weights(list(job.weights), schedule)
     if manifest := job.manifest:
         cautions = manifest.get("cautions", [])  # of the originals, which may be gone
         # These shape the batches, and so their rounding.
@@ -89,6 +92,8 @@ def _template(job: Job, model: Blueprint, inherited: str | None) -> tuple[ChatTe
         written = read_template(config.chat_template, job.root) or inherited
     choices = (config.thinking, written, source.trusted, config.image_processor)
     template = ChatTemplate.load(source.folder, source.stop_ids(), job.created, *choices)
+    if job.manifest and not job.manifest.get("spaces_replies"):
+        template.ignore_spacing()  # as when the run's base was scored
     for_training(config, template)  # refuses what it cannot honour
     if template.largest_id() >= vocabulary:
         raise InputError(

@@ -1,5 +1,6 @@
 """Has transformers build a model: empty, or from weights that are all accounted for."""
 
+import importlib
 import re
 import warnings
 from collections.abc import Iterator
@@ -9,10 +10,9 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.modeling_utils import load_state_dict
 
 from burnish.errors import BurnishError, InputError, shorten
+from burnish.model.hub_kernels import without_hub_kernels
 from burnish.model.source import ModelSource
 
 _NOT_GENERATING = re.compile("For(.*Classification|MaskedLM|QuestionAnswering|MultipleChoice)$")
@@ -35,14 +35,18 @@ def read_config(source: ModelSource) -> Any:
         )
     _check_own_code(source, written)
     with _explained(source, "rejects the model's config"):
-        return AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
+        return transformers.AutoConfig.from_pretrained(
+            source.folder, trust_remote_code=source.trusted
+        )
 
 
 def build_empty(source: ModelSource) -> Any:
     """The model on the meta device, which costs no memory and reads no weights."""
+    # It would fail without `kernels`, which is hidden from the model's module: GPT-Neo's uses it.
+    importlib.import_module("transformers.integrations.hub_kernels")
     config = read_config(source)
     auto = _auto_class(source, config)
-    with _explained(source, "cannot build the model"), torch.device("meta"):
+    with _explained(source, "cannot build the model"), torch.device("meta"), without_hub_kernels():
         return auto.from_config(config, trust_remote_code=source.trusted)
 
 
@@ -112,8 +116,11 @@ def _auto_class(source: ModelSource, config: Any) -> Any:
         raise not_causal(source, f"this {family} model also reads the tokens ahead")
     own = getattr(config, "auto_map", {}) if source.trusted else {}
     for auto, built_in in (
-        (AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
-        (AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+        (
+            transformers.AutoModelForImageTextToText,
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        ),
+        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
     ):
         if auto.__name__ in own or type(config) in built_in:
             return auto
@@ -121,6 +128,8 @@ def _auto_class(source: ModelSource, config: Any) -> Any:
 
 
 def _read_weights(source: ModelSource, shapes_only: bool) -> dict[str, Tensor]:
+    from transformers.modeling_utils import load_state_dict  # slow, and the tuned path needs none
+
     stored: dict[str, Tensor] = {}
     for path in source.weight_files():
         try:
