@@ -17,12 +17,15 @@ from tiny import CHATML, VOCABULARY, make_tokenizer, save_model
 from transformers import AutoProcessor
 
 import burnish
+from burnish.envs.data import row_images
 from burnish.envs.data.rows import to_task
+from burnish.envs.task_images import with_task_images
 from burnish.errors import InputError, RunError
 from burnish.images import ImageToken, files, image_inputs, with_placeholders
 from burnish.images.files import BadImage, bytes_of, data_url, pixels_of
 from burnish.images.parts import MAX_IMAGES, label_of, without_image_data
-from burnish.messages import tidy_messages, tidy_schemas
+from burnish.images.sight import seeing as reading_for
+from burnish.messages import as_messages, tidy_messages, tidy_schemas
 from burnish.templates.chat import ChatTemplate
 from burnish.templates.choosing import BUILT_IN
 from burnish.types import Sample
@@ -296,6 +299,155 @@ def test_to_a_text_model_the_column_is_metadata(project, name):
     project.reward("float(task.input.lower() == 'red?' and len(task.metadata['image']) > 0)")
     plan = burnish.train(project.config, dry_run=True, skip_check=True)
     assert "user\nRed?<|end|>" in plan.example[0][0].text
+
+
+def test_a_text_models_run_is_the_same_without_the_images(project):
+    colours(project)
+    (project.folder / "data/pictures/3.png").write_text("damaged")
+    (project.folder / "data/dev.jsonl").unlink()
+    rows = [{"input": f"Q{n // 2}", "output": "y"} for n in range(40)]
+    path = project.rows("train", rows)
+    held_out = [task.id for task in burnish.read_tasks(path, "dev")]
+    project.rows("train", [row | {"image": f"pictures/{n % 12}.png"} for n, row in enumerate(rows)])
+    assert [task.id for task in burnish.read_tasks(path, "dev")] == held_out
+    project.reward("float([*task.metadata] == ['image'])")
+    project.configure(train="max_steps = 1")
+    verdict = burnish.train(project.config, skip_check=True)
+    assert verdict.base.score == 1
+    assert any("does not see the images" in warning for warning in verdict.warnings)
+    assert [task["id"] for task in project.lines("tasks/dev.jsonl")] == held_out
+    assert "base64" not in (project.run / "tasks/train.jsonl").read_text()
+    assert ".png" not in "".join(
+        json.loads((project.run / "environment.json").read_text())["sources"]
+    )
+
+
+def test_for_a_model_that_sees_images_tell_rows_apart_and_count_at_each_use(project, monkeypatch):
+    rows = [{"input": "Q", "image": url((n % 20, 0, 0))} for n in range(40)]
+    path = project.rows("train", rows)
+    assert not burnish.read_tasks(path, "dev")
+    with reading_for("images"):
+        train, dev = ({t._images for t in burnish.read_tasks(path, s)} for s in ("train", "dev"))
+        assert dev and not train & dev and len(train | dev) == 20
+        monkeypatch.setattr(row_images, "MAX_UNPACKED_BYTES", 10 * len(url()))
+        with pytest.raises(BadImage, match=r"(?s)once for each row.*train.jsonl:11"):
+            burnish.read_tasks(project.rows("train", [{"input": "Q", "image": url()}] * 20), "dev")
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "seen", "as_text"),
+    [
+        ({"image": "a"}, "image", "@", "a"),
+        ({"input": "Q<image>", "image_path": "a"}, None, "Q@", "Q<image>"),
+        ({"input": "Q", "imageUrl": url()}, None, "@Q", "Q"),
+        ({"input": "Q", "image": "a", "image_url": "https://example.invalid"}, None, "@Q", "Q"),
+        ({"messages": [{"role": "user", "content": "Q", "images": ["a"]}]}, None, "@Q", "Q"),
+        (
+            {"input": [{"role": "user", "content": "Q<image>", "images": ["a"]}]},
+            None,
+            "Q@",
+            "Q<image>",
+        ),
+        ({"input": "Q", "image": "python:3.11"}, None, "Q", "Q"),
+    ],
+)
+def test_other_ways_to_name_an_image_count_only_if_the_model_sees(
+    tmp_path, row, column, seen, as_text
+):
+    (tmp_path / "a").write_bytes(png())
+    (path := tmp_path / "dev.jsonl").write_text(json.dumps(row))
+    for sight, expected in (("images", seen.replace("@", label_of(url()))), ("text", as_text)):
+        with reading_for(sight):
+            (task,) = burnish.read_tasks(path, "dev", input=column)
+        (message,) = with_task_images(tidy_messages(as_messages(task.input)), task)
+        assert message["content"] == expected
+
+
+def test_a_model_that_sees_is_refused_a_missing_image_whatever_its_name(project, gemma):
+    project.model = gemma
+    project.configure()
+    colours(project, "pictures/{}".format)
+    with pytest.raises(InputError, match=r"(?s)pictures/0 is not a file.*rename it"):
+        burnish.train(project.config, dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "rest", "sign"),
+    [
+        ({"input": "Q", "photo": "a.jpg"}, "", "in 'photo'"),
+        ({"input": "<image>Q"}, "", "<image> in its prompt"),
+        ({"input": "a.jpg"}, "", "an image's name"),
+        ({"input": "Q"}, "[image_processor]\ndo_resize = true", "image_processor is set"),
+        ({"input": "Q", "source": "https://example.invalid"}, "", None),
+        ({"input": "Q", "photo": "a.jpg", "image": url()}, "", None),
+    ],
+)
+def test_a_model_that_sees_nothing_is_warned_of(project, gemma, row, rest, sign):
+    project.model = gemma
+    project.configure(rest=rest)
+    project.rows("train", [row | {"output": "y"}])
+    plan = burnish.train(project.config, dry_run=True, skip_check=True)
+    found = [sign in one for one in plan.warnings if one.startswith("No training task shows")]
+    assert found == [True] * bool(sign)
+
+
+def test_pixels_that_do_not_fit_the_model_are_blamed_on_the_options(project, gemma):
+    project.model = gemma
+    colours(project)
+    project.configure(rest="[image_processor]\nsize = { height = 32, width = 32 }")
+    with pytest.raises(InputError, match=r"image_processor makes tiles of 32 x 32.*only 16 x 16"):
+        burnish.train(project.config, dry_run=True, skip_check=True)
+    report = burnish.check_environment(project.config, quiet=True)
+    assert report.status == "fail" and "32 x 32" in report.findings[0].message
+    project.configure(rest="[image_processor]\ndo_resize = false")
+    project.rows("dev", [{"input": "Q", "image": url("red", (32, 32)), "output": "y"}])
+    with pytest.raises(burnish.BurnishError, match=r"(?s)cannot take an image.*image_processor"):
+        burnish.train(project.config, skip_check=True)
+
+
+def test_the_check_measures_images_as_the_options_size_them(project, qwen):
+    project.model = qwen
+    project.rows("train", [{"input": "Q", "image": url("red", (256, 256)), "output": "y"}])
+    options = "[image_processor]\nsize = { shortest_edge = 64, longest_edge = 65536 }"
+    for rest, is_dropped in (("", False), (options, True)):
+        project.configure(rest=rest)
+        findings = burnish.check_environment(project.config, quiet=True).findings
+        assert any("would be dropped" in one.message for one in findings) == is_dropped
+
+
+LISTING = """
+from dataclasses import replace
+from pathlib import Path
+from burnish import read_tasks
+
+class Listing:
+    def tasks(self, split):  # a set has the task sealed
+        return [replace(t, output=None, metadata=t.metadata | {"seen": {1}})
+                for t in read_tasks(Path(__file__).parent, split)]
+
+    async def run(self, task, policy):
+        await policy([{"role": "user", "content": task.input}])
+        beside = {"role": "user", "content": "And", "images": [OWN]}
+        return float(len((await policy([beside])).text) % 3)
+
+def load_environment():
+    return Listing()
+"""
+
+
+def test_a_columns_images_survive_workers_and_freezing(project, gemma):
+    project.model = gemma
+    colours(project, lambda n: str(project.folder / f"data/pictures/{n}.png"))
+    project.write("data/environment.py", LISTING.replace("OWN", repr(url())))
+    project.configure("grpo", "max_steps = 1\ngroup_size = 2\nprompts_per_step = 2")
+    burnish.train(project.config, skip_check=True)
+    assert project.lines("tasks/train.jsonl")[1]["images"] == [url((255, 1, 0))]
+    shutil.rmtree(project.folder / "data/pictures")
+    project.configure("grpo", "max_steps = 2\ngroup_size = 2\nprompts_per_step = 2")
+    burnish.train(project.config)
+    for one in project.lines("rollouts/step-2.jsonl"):
+        assert min(one["turns"][0]["prompt"]) < 0
+        assert one["messages"][0]["content"] == f"{label_of(url())}And"
 
 
 def test_a_text_model_refuses_an_image_in_a_message(project):

@@ -81,6 +81,21 @@ def test_what_raw_text_cannot_go_with_is_refused(corpus, split, rows, params, ca
         burnish.train(corpus.config)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("dev.csv", "text\nOne, two, three\nFour\n"),
+        ("dev.csv", "text\nDear all,\nFour\n"),
+        ("dev.csv", "text,\nOne, two\n"),
+        ("dev.tsv", "text\nOne\ttwo\n"),
+    ],
+)
+def test_raw_text_is_not_cut_at_a_separator(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=rf"(?s)(cells, but|has no name).*{name}:2"):
+        burnish.read_tasks(tmp_path / name, "dev")
+
+
 def test_a_table_with_one_column_of_text_is_raw_text(project):
     path = project.write("dev.csv", 'Text\n"One, two; three"\n"Four\nfive"\nSix; seven\n')
     assert [task.input for task in burnish.read_tasks(path, "dev")] == [

@@ -27,6 +27,7 @@ class Task:
     metadata: dict[str, Any] = field(default_factory=dict)
     _place: str = field(default="", kw_only=True, compare=False, repr=False)  # file and line
     _environment: str = field(default="", kw_only=True, repr=False)  # its name, among several
+    _images: tuple[str, ...] = field(default=(), kw_only=True, repr=False)  # a column's, as URLs
 
     @property
     def where(self) -> str:

@@ -24,6 +24,7 @@ from burnish.envs.mixture import Member, check_needs, locate_members, named, wit
 from burnish.envs.workers.pool import WorkerPool
 from burnish.errors import InputError, RunError, shorten
 from burnish.redaction import redact
+from burnish.training.sight import sight_of
 
 if TYPE_CHECKING:
     from burnish.training.job import Job
@@ -112,7 +113,8 @@ def _adjusted(
 async def _check(config: Config, root: Path, is_config: bool) -> CheckReport:
     with interruptible():
         check_needs(config)
-        specs = locate_members(config, root)
+        sight = sight_of(config, root) if is_config else "readable images"
+        specs = locate_members(config, root, sight)
     reports = {
         name: await _check_fully(config, name, spec, root, is_config)
         for name, spec in specs.items()

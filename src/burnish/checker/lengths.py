@@ -29,10 +29,12 @@ async def find_too_long(
         source = ModelSource.find(config.model, config.revision, root, config.trust_remote_code)
         model_limit = Blueprint.read(source, config.compute).shape.max_context
         written = read_template(config.chat_template, root)
-        template = ChatTemplate.load(
-            source.folder, source.stop_ids(), None, config.thinking, written, source.trusted
-        )
+        choices = (config.thinking, written, source.trusted, config.image_processor)
+        template = ChatTemplate.load(source.folder, source.stop_ids(), None, *choices)
     except InputError as error:
+        if error.key.startswith("image_processor"):
+            yield finding_for(error).model_copy(update={"check": "bad-data"})
+            return
         yield not_judged(f"Token limits were not checked. {error.cause}", error.mend)
         return
     train, sft = config.train, config.algorithm == "sft"

@@ -16,6 +16,7 @@ from burnish.envs.loader import Spec, load_environment
 from burnish.envs.respondent import Respondent
 from burnish.envs.workers.pool import WorkerPool
 from burnish.errors import InputError
+from burnish.images.sight import seeing
 from burnish.types import Environment, Reply, Task
 
 
@@ -56,8 +57,10 @@ async def open_host(
         async with WorkerPool(spec, settings.timeout_seconds, settings.workers, seed) as pool:
             yield pool, await _start(pool, spec, contents)
     else:
-        loaded = load_environment(spec)
-        yield LocalHost(loaded.environment), contents or loaded.contents()
+        with seeing(spec.sight):
+            loaded = load_environment(spec)
+            contents = contents or loaded.contents()
+        yield LocalHost(loaded.environment), contents
 
 
 async def _start(pool: WorkerPool, spec: Spec, stored: Contents | None) -> Contents:

@@ -19,6 +19,7 @@ from burnish.envs.no_code import from_data, from_hub, from_run
 from burnish.envs.params import check_params
 from burnish.envs.user_code import CODE_FILE
 from burnish.errors import InputError, suggest
+from burnish.images.sight import Sight
 
 Kind = Literal["built in", "data", "hub", "reasoning-gym", "code"]
 
@@ -35,6 +36,7 @@ class Spec:
     frozen_in: str | None = None  # the run's folder, if it is loaded from there
     import_roots: tuple[str, ...] = ()  # copies of what was on sys.path when it was frozen
     needs_answers: bool = True  # a teacher can do without them
+    sight: Sight = "text"
 
     @property
     def needs_workers(self) -> bool:

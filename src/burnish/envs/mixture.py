@@ -14,6 +14,7 @@ from burnish.envs.loader import Spec, locate
 from burnish.envs.requirements import check_requirements
 from burnish.envs.respondent import Respondent
 from burnish.errors import BurnishError
+from burnish.images.sight import Sight
 from burnish.types import Task
 
 _KEY_IN_ADVICE = re.compile(r"\benvironment(?=\.(timeout_seconds|workers)\b)")
@@ -53,12 +54,12 @@ def check_needs(config: Config) -> None:
             check_requirements(settings.pip, settings.secrets)
 
 
-def locate_members(config: Config, root: Path) -> dict[str, Spec]:
+def locate_members(config: Config, root: Path, sight: Sight = "text") -> dict[str, Spec]:
     specs, needs_answers = {}, config.algorithm == "sft" or config.learns_from_reward
     for name, settings in config.members.items():
         with naming_errors(name):
             spec = locate(settings.id, settings.params, root)
-        specs[name] = replace(spec, needs_answers=needs_answers)
+        specs[name] = replace(spec, needs_answers=needs_answers, sight=sight)
     return specs
 
 

@@ -1,28 +1,18 @@
-"""The images of a task: those in its messages, and those that a column of its row offers.
-
-Data is read before the model is known. To a text model such a column is only metadata, so its
-images, or what is wrong with them, wait beside the input until a model that sees is chosen.
-"""
+"""The images of a task: those in its messages, and those that a column of its row offers."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 from burnish.images.files import BadImage
-from burnish.images.parts import LABEL, embedded, label_of, with_images, without_image_data
+from burnish.images.parts import (
+    LABEL,
+    embedded,
+    has_images,
+    label_of,
+    with_images,
+    without_image_data,
+)
 from burnish.types import Message, Task
-
-OFFERED = "_images"  # in a task's metadata: {"urls": […]}, or {"cause": …, "mend": …}
-
-
-def as_seen(task: Task, sees_images: bool) -> Task:
-    """The task for a model that does, or does not, take what a column offers."""
-    offer = task.metadata.get(OFFERED)
-    if offer and not sees_images:
-        return _with(task, metadata={k: v for k, v in task.metadata.items() if k != OFFERED})
-    if offer and "cause" in offer:
-        raise BadImage(offer["cause"], mend=offer["mend"], where=task.where)
-    return task
 
 
 def with_task_images(messages: list[Message], task: Task) -> list[Message]:
@@ -32,7 +22,7 @@ def with_task_images(messages: list[Message], task: Task) -> list[Message]:
     own = {k: url for images in held if isinstance(images, dict) for k, url in images.items()}
     if own:
         messages = [_with_quoted(message, own) for message in messages]
-    return with_images(messages, urls) if (urls := _offered(task)) else messages
+    return with_images(messages, task._images) if task._images else messages
 
 
 def self_contained(task: Task) -> Task:
@@ -48,13 +38,8 @@ def self_contained(task: Task) -> Task:
 
 def labelled_input(task: Task) -> Any:
     """What tells a task's input from another's, without the bulk of its images."""
-    prompt = task.input if isinstance(task.input, str) else without_image_data(task.input)
-    return [*map(label_of, urls), prompt] if (urls := _offered(task)) else prompt
-
-
-def _offered(task: Task) -> Sequence[str]:
-    urls: Sequence[str] = task.metadata[OFFERED].get("urls", ()) if OFFERED in task.metadata else ()
-    return urls
+    prompt = without_image_data(task.input) if has_images(task.input) else task.input
+    return [*map(label_of, task._images), prompt] if task._images else prompt
 
 
 def _with_quoted(message: Message, images: dict[str, str]) -> Message:

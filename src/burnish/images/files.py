@@ -23,8 +23,9 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some others start a p
 _SOURCE_KEYS = ("image_url", "image", "bytes", "url", "path", "base64")
 _BARE_BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/)[\w+/=\s]{40,}")  # of a PNG or a JPEG
 _LIKE_AN_IMAGE = re.compile(
-    r"\A(?:data:image/|https?://)|\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|svg)\Z", re.I
+    r"\Adata:image/|\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|svg)\Z", re.I
 )
+_CONTAINER = re.compile(r"[\w./-]+(?::\d+/[\w./-]+)?(?:@sha256)?:[\w.-]+")
 _SMALLER = "Scale it down: the model sees far fewer pixels anyway."
 
 
@@ -68,13 +69,21 @@ def unwrapped(source: Any) -> Any:
     return source
 
 
-def is_meant_as_image(source: Any, folder: Path | None) -> bool:
-    """Not so `python:3.11`, which a column of container images may hold."""
-    if not isinstance(source := unwrapped(source), str):
-        return isinstance(source, bytes)
-    if _LIKE_AN_IMAGE.search(source[:20] + source[-20:].rstrip()) or _BARE_BASE64.fullmatch(source):
-        return True
-    return folder is not None and os.path.isfile(folder / source)  # noqa: PTH113 (never an error)
+def looks_like_image(cell: Any) -> bool:
+    """By its spelling alone: no file is touched."""
+    source = unwrapped(cell[0] if isinstance(cell, list) and cell else cell)
+    if not isinstance(source, str):
+        return False
+    ends = source[:20] + source[-20:].rstrip()
+    return bool(_LIKE_AN_IMAGE.search(ends) or _BARE_BASE64.match(source[:80]))
+
+
+def names_container(source: Any, folder: Path | None) -> bool:
+    """Such as `python:3.11`, which a column called `image` may also hold."""
+    if not isinstance(source, str) or len(source) > 300 or not _CONTAINER.fullmatch(source):
+        return False
+    is_file = folder is not None and os.path.isfile(folder / source)  # noqa: PTH113 (no error)
+    return not is_file and not looks_like_image(source)
 
 
 def _read(source: Any, folder: Path | None) -> tuple[bytes, str]:

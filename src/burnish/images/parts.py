@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from burnish.images.files import BadImage, data_url, unwrapped
+from burnish.images.sight import SIGHT
 from burnish.types import Message
 
 MAX_IMAGES = 64  # in one conversation
 LABEL = re.compile(r"(\[image [0-9a-f]{12}\])")
+PLACE = "<image>"  # where LLaVA-style data puts a column's image
 
 _TYPES = ("image", "image_url", "input_image")
-_PLACE = "<image>"  # where LLaVA-style data puts a column's image
 _DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[A-Za-z0-9+/=]{16,}")
 _folder = Path()
 
@@ -76,6 +77,8 @@ def embedded(value: Any, read: Callable[[Any], str] = read_image) -> Any:
     if not {"role", "from"} & value.keys() or _is_tidy(value) or not (parts := _parts_of(value)):
         return value
     content = [_part(read(part)) if _is_image(part) else part for part in parts]
+    if _listed_beside(value):
+        value = {key: item for key, item in value.items() if key != "images"}
     return value | {"content" if "content" in value else "value": content}
 
 
@@ -91,12 +94,17 @@ def with_images(messages: Sequence[Message], urls: Sequence[str]) -> list[Messag
     ahead = ""
     for url in urls:
         label = label_of(url)
-        message = next((one for one in asking if _PLACE in one["content"]), asking[0])
-        ahead += "" if _PLACE in message["content"] else label
-        message["content"] = message["content"].replace(_PLACE, label, 1)
+        message = next((one for one in asking if PLACE in one["content"]), asking[0])
+        ahead += "" if PLACE in message["content"] else label
+        message["content"] = message["content"].replace(PLACE, label, 1)
         message["images"] = message.get("images", {}) | {label: url}
     asking[0]["content"] = ahead + asking[0]["content"]
     return shown
+
+
+def has_images(messages: Any) -> bool:
+    listed = messages if isinstance(messages, list | tuple) else ()
+    return any(isinstance(message, dict) and _parts_of(message) for message in listed)
 
 
 def without_image_data(value: Any) -> Any:
@@ -128,6 +136,8 @@ def _parts_of(message: Mapping[str, Any]) -> list[Any]:
         lost = [_part(url) for label, url in beside.items() if label not in content]
         pieces = LABEL.split(content)
         return lost + [_part(beside[one]) if one in beside else {"text": one} for one in pieces]
+    if listed := _listed_beside(message):
+        content = _among(listed, content)
     if not isinstance(content, list | tuple):
         return []
     parts = list(content)
@@ -136,6 +146,30 @@ def _parts_of(message: Mapping[str, Any]) -> list[Any]:
     if message.get("role") == "tool" and not all({"image", "image_url"} & {*one} for one in images):
         return []
     return parts if images and all(_is_image(part) or _is_text(part) for part in parts) else []
+
+
+def _listed_beside(message: Mapping[str, Any]) -> list[Any]:
+    """As Ollama has them. To a text model, that is one more key that means nothing."""
+    images = message.get("images")
+    if SIGHT.get() == "text" or not isinstance(images, str | list | tuple) or not images:
+        return []
+    return [
+        {"type": "image", "image": one} for one in ([images] if isinstance(images, str) else images)
+    ]
+
+
+def _among(images: list[Any], content: Any) -> list[Any]:
+    """Each takes the place of an `<image>`, or else goes ahead."""
+    if not isinstance(content, str):
+        return [
+            *images,
+            *(content if isinstance(content, list | tuple) else [content or {"text": ""}]),
+        ]
+    first, *rest = content.split(PLACE, len(images))
+    parts = [*images[len(rest) :], {"type": "text", "text": first}]
+    for image, text in zip(images, rest, strict=False):
+        parts += [image, {"type": "text", "text": text}]
+    return parts
 
 
 def _part(url: Any) -> dict[str, Any]:

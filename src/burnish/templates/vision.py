@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -104,11 +105,13 @@ class Vision:
         text = self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return Spelling(text, ids.count(self._placeholder))
 
-    def _process(self, images: "list[Image]") -> Mapping[str, Any]:
+    def _process(
+        self, images: "list[Image]", options: Mapping[str, Any] | None = None
+    ) -> Mapping[str, Any]:
         processed: Mapping[str, Any] = self._processor(
             text=[self.token * len(images)],
             images=[images],
-            images_kwargs=dict(self._options),
+            images_kwargs=dict(self._options if options is None else options),
             add_special_tokens=False,
             return_tensors="pt",
         )
@@ -156,12 +159,34 @@ class Vision:
             )
         try:
             self._process([_blank()])
+            self._check_tiles()
         except InputError:
             raise
         except Exception as error:
             cause = f"The model's image processor rejects these options: {shorten(error, 200)}"
             mend = "Give each in the form that the model's preprocessor_config.json has."
             raise InputError(cause, key="image_processor", mend=mend) from None
+
+    def _check_tiles(self) -> None:
+        """A tile of another size cannot fill the same tokens. Other misfits show when it is run."""
+        side = (self._config["vision_config"] or {}).get("image_size")
+        if not isinstance(side, int):
+            return
+        usual, chosen = (self._tiling(side, options) for options in ({}, self._options))
+        if usual[0] == (side, side) != chosen[0] and usual[1] == chosen[1]:
+            raise InputError(
+                "image_processor makes tiles of {} x {} pixels, ".format(*chosen[0])
+                + f"and the model takes only {side} x {side}.",
+                key="image_processor",
+                mend="Remove the option that sets their size.",
+            )
+
+    def _tiling(self, side: int, options: Mapping[str, Any]) -> tuple[Ids, float]:
+        """The height and width of a tile, and the tokens for one."""
+        processed = self._process([_blank(side)], options)
+        shape = tuple(getattr(processed.get("pixel_values"), "shape", ()))
+        tokens = int((processed["input_ids"] == self._placeholder).sum())
+        return shape[-2:], tokens / math.prod(shape[:-3])
 
 
 def tagged(messages: Sequence[Message]) -> tuple[list[Message], dict[str, bytes]]:
@@ -206,10 +231,10 @@ def _load_processor(folder: Path, trusted: bool) -> Any:
     return without_video.from_pretrained(folder, video_processor={})
 
 
-def _blank() -> "Image":
+def _blank(side: int = 224) -> "Image":
     from PIL import Image
 
-    return Image.new("RGB", (224, 224))
+    return Image.new("RGB", (side, side))
 
 
 def _unsupported(habit: str) -> BadImage:

@@ -16,6 +16,7 @@ from burnish.envs.host import Host
 from burnish.envs.loaded import Contents
 from burnish.envs.mixture import Member, Router, check_needs, combined, locate_members, open_members
 from burnish.runs.folder import Record, RunFolder
+from burnish.training.sight import sight_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Job:
     async def new(cls, source: ConfigSource, run: RunFolder) -> AsyncIterator["Job"]:
         config, root = source.load(), source.folder
         check_needs(config)
-        sources = {name: (spec, None) for name, spec in locate_members(config, root).items()}
+        specs = locate_members(config, root, sight_of(config, root))
+        sources = {name: (spec, None) for name, spec in specs.items()}
         created = datetime.now().astimezone().replace(microsecond=0)
         async with open_members(config, sources) as members:
             yield cls(config, config, root, run, members, source.notes(), created)

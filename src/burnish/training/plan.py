@@ -16,6 +16,7 @@ from burnish.training.job import Job
 from burnish.training.problems import Problem, Split
 from burnish.training.sampling import for_evaluation, for_training
 from burnish.training.schedule import Schedule
+from burnish.training.sight import unseen_images
 from burnish.training.teacher import Teacher
 from burnish.training.warm_start import WarmStart
 from burnish.types import Sampling, Task, as_text
@@ -112,8 +113,9 @@ class Plan:
                     f"{len(split.faults):,} {name} task(s) failed when tried. The first is "
                     f"{task.where}: {shorten(fault.text.splitlines()[-1], 160)}"
                 )
-        if unseen := self.train.unseen_images:
-            yield f"The model reads only text, so it does not see the images of {unseen:,} row(s)."
+        yield from unseen_images(
+            train, self.template.sees_images, bool(self.config.image_processor)
+        )
         sampled = dev if self.config.algorithm == "sft" else train + dev
         sampled = [problem for problem in sampled if not is_raw(problem.task)]
         if cramped := sum(p.prompt_tokens + limit > self.context for p in sampled):

@@ -10,7 +10,7 @@ from burnish.envs.episode import Fault, Question
 from burnish.envs.gold import gold_transcript, own_messages
 from burnish.envs.host import Host
 from burnish.envs.scripted import questions_for
-from burnish.envs.task_images import OFFERED, as_seen, labelled_input
+from burnish.envs.task_images import labelled_input
 from burnish.errors import InputError
 from burnish.messages import continuation, is_recorded
 from burnish.templates.chat import RAW_TEXT, ChatTemplate
@@ -38,7 +38,6 @@ class Split:
     too_long: list[tuple[Task, int]] = field(default_factory=list)  # with the tokens each needs
     dropped: list[int] = field(default_factory=list)  # the places of those among the tasks
     faults: list[tuple[Task, Fault]] = field(default_factory=list)  # kept: they may be passing
-    unseen_images: int = 0  # tasks with a column of images, which a text model is not shown
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,11 @@ class Preparer:
         dropped: Collection[int] | None = None,
     ) -> Split:
         """With `dropped`, an earlier choice is repeated, whatever the environment says now."""
-        sees = self.template.sees_images
-        split = Split(unseen_images=0 if sees else sum(OFFERED in task.metadata for task in tasks))
+        split = Split()
         self._check_kinds(tasks, is_sft=gold_must_fit)
         for start in range(0, len(tasks), _AT_ONCE):
             self.on_progress()
-            batch = [as_seen(task, sees) for task in tasks[start : start + _AT_ONCE]]
+            batch = tasks[start : start + _AT_ONCE]
             golds = [self._gold_of(task) if with_gold else [] for task in batch]
             heard = await asyncio.gather(*map(self._listen, batch, golds))
             for place, (task, gold, (questions, fault)) in enumerate(

@@ -5,9 +5,10 @@ import unicodedata
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from burnish.envs.data import hub
 from burnish.envs.data.folder import data_files, split_files
@@ -20,6 +21,8 @@ from burnish.envs.data.row_images import Album
 from burnish.envs.data.rows import to_task
 from burnish.envs.task_images import labelled_input
 from burnish.errors import InputError, shorten
+from burnish.images.files import BadImage
+from burnish.images.sight import SIGHT, seeing
 from burnish.types import Task, as_text
 
 HELD_OUT_SHARE = 0.1
@@ -90,7 +93,7 @@ class Dataset:
             name_labels(labels, row)
             try:
                 if not holds_raw_text(row, columns):
-                    tasks.append(to_task(row, id_, columns.input, columns.output, place, album))
+                    tasks.append(_task(row, id_, columns, place, album))
                 elif task := raw_task(row, id_, place):
                     tasks.append(task)
                 else:
@@ -114,6 +117,17 @@ class Dataset:
         return self
 
 
+def _task(row: dict[str, Any], id_: str, columns: Columns, place: str, album: Album) -> Task:
+    read = partial(to_task, row, id_, columns.input, columns.output, place, album)
+    try:
+        return read()
+    except BadImage:
+        if SIGHT.get() != "readable images":
+            raise
+    with seeing("text"):
+        return read()
+
+
 def read_tasks(
     path: str | Path, split: str, *, input: str | None = None, output: str | None = None
 ) -> list[Task]:
@@ -132,7 +146,7 @@ def read_tasks(
     path = Path(path).expanduser().absolute()
     files = data_files(path) if path.is_dir() else [path]
     stats = [(file, file.stat()) for file in files if file.exists()]
-    version = tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats)
+    version = (SIGHT.get(), *((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats))
     return list(_read_once(path, input, output, version).tasks(split_named(split) or split))
 
 

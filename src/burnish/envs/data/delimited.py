@@ -8,6 +8,7 @@ from itertools import islice
 from typing import TextIO
 
 from burnish.envs.data.encoding import open_text
+from burnish.envs.data.names import fold
 from burnish.envs.data.reading import MAX_ROW_CHARACTERS, TOO_LONG, Reading, Records
 from burnish.envs.data.table import HEADER_WITHIN, Header, Line, find_header, is_blank, name_cells
 from burnish.errors import InputError
@@ -89,14 +90,17 @@ def _with_or_without_quotes(
 def _body(file: TextIO, reading: Reading, dialect: _Dialect, header: Header) -> Iterator[Line]:
     """The rows below the header. One of another width has lost or gained a cell somewhere."""
     named = max(index for index, cell in enumerate(header.cells, 1) if cell.strip())
-    widths: set[int] = set()
+    is_raw_text = [fold(cell) for cell in header.cells if cell.strip()] == ["text"]
+    is_read = header.recognised or is_raw_text  # any other file is refused for its names
+    # In raw text, a separator that ends a row is likelier a part of the text.
+    widths = {named, len(header.cells)} if is_raw_text and not header.recognised else set()
     for number, cells in _lines(file, reading, dialect, start=header.number):
         if number == header.number:
             continue
         if not widths:  # some programs end every row but the header with a separator
             widths = {len(cells)} if len(cells) > named and is_blank(cells[named:]) else {named}
             widths |= {len(header.cells)}
-        if len(cells) not in widths and header.recognised:
+        if len(cells) not in widths and is_read:
             separator = _SEPARATORS.get(dialect.separator, "separator")
             raise reading.error(
                 number,
@@ -105,7 +109,7 @@ def _body(file: TextIO, reading: Reading, dialect: _Dialect, header: Header) -> 
                 f"Put quotes around a cell that holds a {separator} or a line break, give an "
                 f"empty cell its {separator}, and delete lines that are not rows.",
             )
-        yield number, cells if header.recognised else cells[:named]
+        yield number, cells if is_read else cells[:named]
 
 
 def _lines(

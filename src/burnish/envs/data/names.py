@@ -14,6 +14,7 @@ INPUTS = ("instruction", *PAIRS, *CONVERSATIONS)
 OUTPUTS = (*PAIRS.values(), "response")
 SYSTEMS = ("system", "system_prompt")
 IMAGES = ("image", "images")
+IMAGE_PLACES = ("image_path", "image_paths", "image_url", "image_urls")  # in the absence of those
 STRUCTURED = (*CONVERSATIONS, "metadata", "tools")
 
 _SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(

@@ -6,10 +6,10 @@ from typing import Any
 
 from burnish.envs.data.reading import MAX_UNPACKED_BYTES, USE_A_PART
 from burnish.envs.data.values import parse_cell
-from burnish.envs.task_images import OFFERED
 from burnish.errors import InputError
-from burnish.images.files import BadImage, data_url, is_meant_as_image, unwrapped
+from burnish.images.files import BadImage, data_url, names_container, unwrapped
 from burnish.images.parts import check_count, embedded
+from burnish.images.sight import SIGHT
 
 
 class Album:
@@ -21,14 +21,16 @@ class Album:
         self._bytes = 0
 
     def url(self, source: Any) -> str:
+        """Every use counts towards the limit, since a run stores each task with its images."""
         if not isinstance(source := unwrapped(source), str | bytes):
             return data_url(source, self.folder)  # which says what is wrong with it
-        if source not in self._read:
-            if self._bytes > MAX_UNPACKED_BYTES:
-                cause = f"The data file's images exceed {MAX_UNPACKED_BYTES // 2**20:,} MB."
-                raise BadImage(cause, mend=USE_A_PART)
+        if source not in self._read and self._bytes <= MAX_UNPACKED_BYTES:
             self._read[source] = data_url(source, self.folder)
-            self._bytes += len(self._read[source]) * 3 // 4
+        self._bytes += len(self._read.get(source, ""))
+        if self._bytes > MAX_UNPACKED_BYTES:
+            limit = f"{MAX_UNPACKED_BYTES // 2**20:,} MB"
+            cause = f"The data file's images exceed {limit}, as they are stored: once for each row."
+            raise BadImage(cause, mend=f"Scale them down. {USE_A_PART}")
         return self._read[source]
 
 
@@ -55,14 +57,16 @@ class RowImages:
         check_count(len(self._sources))
         return [self._album.url(source) for source in self._sources[self._placed :]]
 
-    def offer(self) -> dict[str, Any]:
-        """For the task's metadata."""
-        if not any(is_meant_as_image(source, self._album.folder) for source in self._sources):
-            return {}
+    def offered(self) -> tuple[str, ...]:
+        """Those that are not required. To a text model they are metadata, and are never read."""
+        folder = self._album.folder
+        if SIGHT.get() == "text" or all(names_container(one, folder) for one in self._sources):
+            return ()
         try:
-            return {OFFERED: {"urls": self.unplaced()}}
+            return tuple(self.unplaced())
         except BadImage as error:
-            return {OFFERED: {"cause": error.cause, "mend": error.mend}}
+            error.mend += " If the model is not meant to see the column, rename it."
+            raise
 
     def _url_of(self, part: Any) -> str:
         if unwrapped(part) is not None:

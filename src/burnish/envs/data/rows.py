@@ -3,11 +3,22 @@
 from functools import lru_cache
 from typing import Any
 
-from burnish.envs.data.names import CONVERSATIONS, IMAGES, OUTPUTS, PAIRS, SYSTEMS, fold, trim
+from burnish.envs.data.names import (
+    CONVERSATIONS,
+    IMAGE_PLACES,
+    IMAGES,
+    OUTPUTS,
+    PAIRS,
+    SYSTEMS,
+    fold,
+    trim,
+)
 from burnish.envs.data.row_images import Album, RowImages, holds_bytes
 from burnish.envs.data.values import parse_cell
 from burnish.errors import EmptyPrompt, InputError, shorten, suggest
+from burnish.images.files import names_container
 from burnish.images.parts import with_images
+from burnish.images.sight import SIGHT
 from burnish.messages import (
     as_messages,
     is_message,
@@ -34,23 +45,24 @@ def to_task(
     output = row.named(output_column, "output") if output_column else None
     if output_column and holds_bytes(output):
         raise InputError("The row's output is an image.", mend="Name a column of text.")
+    image_columns = row.image_columns()
     images = RowImages(album or Album(None), row.image_cells(input_column))
     prompt, paired_output = _read_prompt(row, input_column, images)
     if not output_column:
         output = row.take(paired_output, *OUTPUTS)
     prompt, output = _with_gold(prompt, _transcript(output, images) or output)
-    if images.are_required:
-        prompt = with_images(as_messages(prompt), images.unplaced())
-        for key in row.image_columns():
-            del row[key]
+    offered = () if images.are_required else images.offered()
+    if images.are_required or (offered and not _asks_something(prompt)):
+        prompt, offered = with_images(as_messages(prompt), offered or images.unplaced()), ()
+        for key in image_columns:
+            row.pop(key, None)
     if not _asks_something(prompt):
         raise EmptyPrompt("The row's input is empty.", mend="Fill it in, or delete the row.")
     if _is_filled(system := row.take(*SYSTEMS)):
         prompt = with_system(as_messages(prompt), as_text(system))
     task_id = row.take("id")
     task_id = as_text(task_id) if _is_filled(task_id) else default_id
-    offer = {} if images.are_required else images.offer()
-    return Task(task_id, prompt, output, _metadata(row) | offer, _place=place)
+    return Task(task_id, prompt, output, _metadata(row), _place=place, _images=offered)
 
 
 class _Row(dict[str, Any]):
@@ -76,13 +88,19 @@ class _Row(dict[str, Any]):
 
     def image_columns(self) -> list[str]:
         """Unlike those of `find`, they may be mere metadata, and so may differ only in case."""
-        return [key for name in IMAGES for key in self._spellings.get(name, ()) if key in self]
+        for names in (IMAGES, *zip(IMAGE_PLACES, strict=True)):
+            keys = [k for name in names for k in self._spellings.get(fold(name), ()) if k in self]
+            if any(_is_filled(self[key]) for key in keys):
+                return keys
+        return []
 
     def image_cells(self, input_column: str | None) -> list[Any]:
         """Where the input column holds an image, that is all of the input."""
         cells = {key: self[key] for key in self.image_columns()}
         for key in [key for key in cells if fold(key) == fold(input_column or "")]:
-            if holds_bytes(cells[key]):
+            if holds_bytes(cells[key]) or (
+                SIGHT.get() != "text" and not names_container(cells[key], None)
+            ):
                 self[key] = ""
             else:
                 del cells[key]

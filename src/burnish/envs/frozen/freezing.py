@@ -65,6 +65,8 @@ def freeze(spec: Spec, contents: Contents, folder: Path, run: Path | None = None
         "reward_chosen": contents.reward_chosen,
         "warnings": redact([*map(str, contents.warnings), *_warnings(snapshot, contents)]),
     }
+    if spec.sight != "text":
+        record["sees_images"] = True
     copies: dict[str, str | None] = {}
     sources = [Path(file).absolute() for file in contents.usage.files]
     if snapshot:
@@ -104,6 +106,8 @@ def thaw(
         record["name"],
         frozen_in=str(folder),
         import_roots=tuple(str(folder / root) for root in record.get("import_roots", ())),
+        # Code reads its rows again, but the stored tasks are played, so the files may be gone.
+        sight="readable images" if record.get("sees_images") else "text",
     )
     train, dev = (stored_tasks(tasks_file(folder, split)) for split in SPLITS)
     details = {key: record[key] for key in ("description", "system", "reward_chosen")}

@@ -57,6 +57,8 @@ def _lines(tasks: Iterable[Task]) -> Iterator[bytes]:
             "metadata": task.metadata,
             "place": task._place,
         }
+        if task._images:
+            row["images"] = task._images
         original = task.original if isinstance(task, SealedTask) else b""
         if original:
             row["original"] = base64.b64encode(original).decode()
@@ -74,9 +76,10 @@ def _lines(tasks: Iterable[Task]) -> Iterator[bytes]:
 def _task(line: bytes) -> Task:
     row = json.loads(line.decode(*_ENCODING))
     parts = row["id"], row["input"], row["output"], row["metadata"]
+    private = {"_place": row["place"], "_images": tuple(row.get("images", ()))}
     if "original" in row:
-        return SealedTask(*parts, _place=row["place"], original=base64.b64decode(row["original"]))
-    return Task(*parts, _place=row["place"])
+        return SealedTask(*parts, **private, original=base64.b64decode(row["original"]))
+    return Task(*parts, **private)
 
 
 @contextmanager

@@ -25,7 +25,10 @@ def seal(task: Task) -> Task:
             return task
         import cloudpickle
 
-        return SealedTask(*_likeness(parts), _place=task._place, original=cloudpickle.dumps(task))
+        original = cloudpickle.dumps(task)
+        return SealedTask(
+            *_likeness(parts), _place=task._place, _images=task._images, original=original
+        )
     except Exception as error:  # an object's own code decides how it fails
         raise InputError(
             f"The task holds something that cannot be copied to a worker: {shorten(error)}",

@@ -29,6 +29,7 @@ from burnish.envs.workers.usage import Watcher
 from burnish.envs.workers.wire import Marker, Orders, receive, send
 from burnish.errors import BurnishError, user_frames, user_traceback
 from burnish.images.parts import start_paths_at
+from burnish.images.sight import SIGHT
 from burnish.types import Environment, Reply, Task
 
 _TICK_SECONDS = 0.05
@@ -70,6 +71,7 @@ def _load(orders: Orders) -> tuple[Environment, Contents]:
     watcher = Watcher(Path(spec.target)) if spec.kind == "code" else None
     if spec.kind == "code":
         start_paths_at(Path(spec.target).absolute().parent)
+    SIGHT.set(spec.sight)
     random.seed(0)  # so that generated tasks are the same in every worker, and after a resume
     with blaming(spec.target, "Loading the environment"):
         loaded = load_environment(spec)

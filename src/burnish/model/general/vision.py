@@ -1,6 +1,8 @@
 """Shows a model the images among a sequence's ids, and remembers what its vision tower saw."""
 
 import inspect
+import re
+import traceback
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,13 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.errors import InputError
+from burnish.errors import InputError, shorten
 from burnish.images import ImageToken, image_inputs, with_placeholders
 from burnish.types import Ids
 
 REMEMBERED_BYTES = 500_000_000
 _ENCODED = "mm_encoder_outputs"  # how a model accepts its vision tower's output in place of pixels
 _MARKS = ("mm_token_type_ids", "token_type_ids")  # the names for "1 at an image's tokens"
+# Where transformers' models encode images and put them among the tokens, and how shapes fail there.
+_IMAGE_STEPS = {"get_image_features", "get_placeholder_mask", "inputs_merger"}
+_MISFIT = re.compile(r"size|shape|match|divisible", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,8 @@ class Vision:
             return restored
 
         disguised = with_placeholders([harmless if one in placeholders else one for one in ids])
-        with self._model.get_input_embeddings().register_forward_pre_hook(restore_strays):
+        embeddings = self._model.get_input_embeddings()
+        with embeddings.register_forward_pre_hook(restore_strays), _explaining_misfits():
             yield Shown(disguised, inputs, images)
 
     def remember(self, shown: Shown, output: Any) -> None:
@@ -92,6 +98,22 @@ class Vision:
         if not isinstance(value, Tensor):
             return value
         return value.to(self._device, self._model.dtype if value.is_floating_point() else None)
+
+
+@contextmanager
+def _explaining_misfits() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError) as error:
+        steps = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+        if not steps & _IMAGE_STEPS or not _MISFIT.search(str(error)) or "memory" in str(error):
+            raise
+        raise InputError(
+            f"The model cannot take an image as its processor prepared it: {shorten(error, 200)}",
+            key="image_processor",
+            mend="Remove the options of image_processor that change an image's size or shape. "
+            "If there are none, use the preprocessor_config.json that belongs to the model.",
+        ) from None
 
 
 def _bytes(value: Any) -> int:
