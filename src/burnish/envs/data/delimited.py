@@ -8,7 +8,6 @@ from itertools import islice
 from typing import TextIO
 
 from burnish.envs.data.encoding import open_text
-from burnish.envs.data.names import fold
 from burnish.envs.data.reading import MAX_ROW_CHARACTERS, TOO_LONG, Reading, Records
 from burnish.envs.data.table import HEADER_WITHIN, Header, Line, find_header, is_blank, name_cells
 from burnish.errors import InputError
@@ -90,10 +89,9 @@ def _with_or_without_quotes(
 def _body(file: TextIO, reading: Reading, dialect: _Dialect, header: Header) -> Iterator[Line]:
     """The rows below the header. One of another width has lost or gained a cell somewhere."""
     named = max(index for index, cell in enumerate(header.cells, 1) if cell.strip())
-    is_raw_text = [fold(cell) for cell in header.cells if cell.strip()] == ["text"]
-    is_read = header.recognised or is_raw_text  # any other file is refused for its names
+    is_read = header.recognised or header.is_only_text  # any other file is refused for its names
     # In raw text, a separator that ends a row is likelier a part of the text.
-    widths = {named, len(header.cells)} if is_raw_text and not header.recognised else set()
+    widths = {named, len(header.cells)} if is_read and not header.recognised else set()
     for number, cells in _lines(file, reading, dialect, start=header.number):
         if number == header.number:
             continue

@@ -25,6 +25,10 @@ class Header:
     def rank(self) -> tuple[int, int]:
         return self.recognised, count_filled(self.cells)
 
+    @property
+    def is_only_text(self) -> bool:
+        return [fold(str(cell)) for cell in self.cells if _is_filled(cell)] == ["text"]
+
 
 def is_blank(cells: Iterable[Any]) -> bool:
     return not any(map(_is_filled, cells))
@@ -44,7 +48,7 @@ def find_header(lines: Sequence[Line], columns: Columns) -> Header | None:
             headers.append(Header(number, cells, recognised, lines[:index]))
         widest_above = max(widest_above, width)
     best = max(headers, key=lambda header: header.rank, default=None)
-    if best and not best.recognised and [fold(str(cell)) for cell in headers[0].cells] == ["text"]:
+    if best and not best.recognised and headers[0].is_only_text:
         return headers[0]  # raw text, which is full of separators
     return best
 
