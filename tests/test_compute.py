@@ -16,6 +16,7 @@ from burnish.forest import Forest
 from burnish.model import hardware, memory
 from burnish.model.blueprint import Blueprint
 from burnish.model.kernels import OneDnn
+from burnish.model.placement import Placement
 from burnish.model.source import ModelSource
 
 PINNED = ComputeConfig(device="cpu", dtype="float32", kernel="plain")
@@ -32,9 +33,8 @@ def test_the_faster_dtype_is_measured_once(tiny, tmp_path, monkeypatch, bfloat16
 
 def test_a_missing_kernel_is_passed_over_unless_it_was_asked_for(tiny, monkeypatch):
     monkeypatch.setattr(OneDnn, "runs_on", lambda device, dtype: False)
-    assert {p.kernel for p in hardware.rank_placements(tiny.shape, "cpu", "auto", "auto")} == {
-        "plain"
-    }
+    ranked = hardware.rank_placements(tiny.shape, "cpu", "auto", "auto")
+    assert {placement.kernel for placement in ranked} - {"native"} == {"plain"}
     with pytest.raises(InputError, match="onednn"):
         hardware.rank_placements(tiny.shape, "cpu", "auto", "onednn")
 
@@ -88,7 +88,7 @@ def test_a_14b_model_fits_24_gb_in_4_bits_but_not_whole_or_twice_in_8(
     backend, tmp_path, monkeypatch
 ):
     AutoConfig.for_model("qwen3", **QWEN3_14B).save_pretrained(tmp_path)
-    card = hardware.Placement("cuda", "bfloat16", "plain")
+    card = Placement("cuda", "bfloat16", "plain")
     monkeypatch.setattr(memory, "rank_placements", lambda *_: [card])
     monkeypatch.setattr(memory, "free_memory", lambda device: 23 * 10**9)
 

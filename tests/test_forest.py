@@ -61,9 +61,8 @@ def test_tiled_attention_equals_attention_along_each_path(sequences, window, dat
     q, k, v = torch.randn(3, len(forest), 2, 4, generator=torch.Generator().manual_seed(0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "TILE_QUERIES", data.draw(st.integers(1, 9)))
-        mixed = attention.ForestAttention(forest, queries, window, q.device, q.dtype)(
-            q[queries], k, v
-        )
+        attend = attention.TiledAttention(forest, queries, window, q.device, q.dtype)
+        mixed, _ = attend(q[queries], k, v)
     for row, node in enumerate(queries):
         path = next(path for path in forest.paths if node in path)
         seen = path[: path.index(node) + 1][-(window or 99) :]

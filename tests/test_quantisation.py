@@ -17,10 +17,14 @@ from transformers.pytorch_utils import Conv1D
 from burnish.errors import InputError
 from burnish.model import quantisation
 from burnish.model.architecture import Architecture
-from burnish.model.hardware import Placement
 from burnish.model.lora import Adapter
-from burnish.model.operations import LowRank, project
-from burnish.model.quantisation import Quantised, bytes_per_weight, quantise_linears
+from burnish.model.placement import Placement
+from burnish.model.quantisation import (
+    Quantised,
+    QuantisedLinear,
+    bytes_per_weight,
+    quantise_linears,
+)
 from burnish.model.source import ModelSource
 from burnish.model.tuned import TunedModel
 
@@ -72,8 +76,7 @@ def test_the_tuned_decoder_samples_and_trains_as_peft(model_folder, tmp_path, qu
 
 
 @both
-@pytest.mark.parametrize("lora", [None, LowRank(torch.ones(2, 64), torch.ones(2, 8))])
-def test_no_unpacked_weight_waits_for_the_backward_pass(quantization, lora, monkeypatch):
+def test_no_unpacked_weight_waits_for_the_backward_pass(quantization, monkeypatch):
     unpack, unpacked = Quantised.weight, []
 
     def watched(kernel, dtype):
@@ -83,7 +86,7 @@ def test_no_unpacked_weight_waits_for_the_backward_pass(quantization, lora, monk
 
     monkeypatch.setattr(Quantised, "weight", watched)
     x = torch.randn(3, 64, requires_grad=True)
-    result = project(x, Quantised.of(quantization, torch.randn(8, 64)), lora)
+    result = QuantisedLinear(quantization, torch.randn(8, 64), None)(x)
     assert [storage() for storage in unpacked] == [None]
     result.sum().backward()
     assert [storage() for storage in unpacked] == [None, None]

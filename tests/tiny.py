@@ -20,9 +20,10 @@ from burnish.config.schema import ComputeConfig
 from burnish.images import ImageToken, image_inputs, with_placeholders
 from burnish.model.backend import Backend
 from burnish.model.blueprint import Blueprint
-from burnish.model.hardware import Placement, Shape
+from burnish.model.hardware import Shape
 from burnish.model.lora import Adapter
 from burnish.model.memory import Compute
+from burnish.model.placement import Placement
 from burnish.model.source import ModelSource
 from burnish.templates.chat import ChatTemplate
 from burnish.types import Example, Rollout, Sample, Task, Turn

@@ -1,7 +1,7 @@
 """Attention over a forest: each node sees its ancestors and itself."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,8 +14,21 @@ TILE_QUERIES = 128
 MAX_KEPT_KEYS = 512
 _KEY_MULTIPLE = 32  # oneDNN compiles a kernel for each shape that it meets, so we make few
 
+# From the gradient of the result: that of the queries, and [row, keys' then values' heads, width].
+AttendBack = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-class ForestAttention:
+
+class Attended(NamedTuple):
+    mixed: Tensor
+    pull_back: Callable[[Tensor], Tensor] | None = None  # to the gradient of all the heads
+
+
+class Attention(Protocol):
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, AttendBack]:
+        """All are [token, head, width], in float32."""
+
+
+class TiledAttention:
     """Takes the queries in tiles, and shows each tile only the nodes that one of them can see.
 
     Scores are float32, as in the sampler. The other products run in `dtype`.
@@ -30,17 +43,37 @@ class ForestAttention:
         dtype: torch.dtype,
         rows: Sequence[int] | None = None,
     ) -> None:
-        """Node `i` will be found in row `rows[i]` of the keys and values, or else in row `i`."""
         self._dtype = dtype
         nodes = torch.tensor([forest.ends, forest.positions, rows or range(len(forest))])
         self._tiles = [
             _Tile(tile, nodes, window, device) for tile in torch.tensor(queries).split(TILE_QUERIES)
         ]
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """All are [tokens, heads, width]."""
-        mixed: Tensor = _Attend.apply(queries, keys, values, self._tiles, self._dtype)
-        return mixed
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, AttendBack]:
+        dtype, scale = self._dtype, queries.shape[-1] ** -0.5
+        mixed = torch.empty_like(queries, dtype=dtype, memory_format=torch.contiguous_format)
+        kept = []
+        for tile, q, out in zip(self._tiles, *_in_tiles(queries, mixed), strict=True):
+            weights = tile.weights(_by_key_head(q * scale, keys), keys).to(dtype)
+            _store(out, weights @ tile.gather(values).to(dtype))
+            kept.append(weights if tile.is_short else None)
+
+        def pull_back(grad: Tensor) -> tuple[Tensor, Tensor]:
+            grad_queries = torch.empty(queries.shape, device=queries.device)
+            grad_table = keys.new_zeros(len(keys), 2 * keys.shape[1], keys.shape[2])
+            expected = (grad.float() * mixed).sum(-1, keepdim=True).to(dtype)
+            pieces = _in_tiles(queries * scale, grad, expected, grad_queries)
+            for tile, weights, *inputs, grad_q in zip(self._tiles, kept, *pieces, strict=True):
+                q, grad_out, baseline = (_by_key_head(x, keys) for x in inputs)
+                if weights is None:
+                    weights = tile.weights(q, keys).to(dtype)
+                slopes = (grad_out @ tile.gather(values).to(dtype).mT).sub_(baseline).mul_(weights)
+                _store(grad_q, slopes @ tile.gather(keys).to(dtype))
+                by_head = torch.cat([slopes.mT @ q.to(dtype), weights.mT @ grad_out])
+                grad_table.index_add_(0, tile.rows, by_head.transpose(0, 1).float())
+            return grad_queries.mul_(scale), grad_table
+
+        return mixed, pull_back
 
 
 class _Tile:
@@ -82,53 +115,6 @@ class _Tile:
         if self._window:
             visible &= position - key_position < self._window
         return torch.where(visible, 0.0, -torch.inf)
-
-
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        tiles: list[_Tile],
-        dtype: torch.dtype,
-    ) -> Tensor:
-        queries = queries * queries.shape[-1] ** -0.5
-        mixed = torch.empty_like(queries, dtype=dtype, memory_format=torch.contiguous_format)
-        values = values.to(dtype)
-        kept = []
-        for tile, q, out in zip(tiles, *_in_tiles(queries, mixed), strict=True):
-            weights = tile.weights(_by_key_head(q, keys), keys).to(dtype)
-            _store(out, weights @ tile.gather(values))
-            kept.append(weights if tile.is_short and any(ctx.needs_input_grad) else None)
-        if any(ctx.needs_input_grad):
-            # Long tiles compute their weights again, and those must be the same weights.
-            precision = dtype if all(tile.is_short for tile in tiles) else torch.float32
-            ctx.tiles = tiles
-            ctx.save_for_backward(queries.to(precision), keys.to(precision), values, mixed, *kept)
-        return mixed
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        queries, keys, values, mixed, *kept = ctx.saved_tensors
-        dtype = values.dtype
-        grad_queries, grad_keys, grad_values = (
-            torch.zeros(x.shape, device=x.device) for x in (queries, keys, values)
-        )
-        expected = (grad.float() * mixed).sum(-1, keepdim=True).to(dtype)
-        pieces = _in_tiles(queries, grad, expected, grad_queries)
-        for tile, weights, *inputs, grad_q in zip(ctx.tiles, kept, *pieces, strict=True):
-            q, grad_out, baseline = (_by_key_head(x, keys) for x in inputs)
-            if weights is None:
-                weights = tile.weights(q, keys).to(dtype)
-            grad_scores = (grad_out @ tile.gather(values).mT).sub_(baseline).mul_(weights)
-            _store(grad_q, grad_scores @ tile.gather(keys).to(dtype))
-            grad_keys.index_add_(
-                0, tile.rows, (grad_scores.mT @ q.to(dtype)).transpose(0, 1).float()
-            )
-            grad_values.index_add_(0, tile.rows, (weights.mT @ grad_out).transpose(0, 1).float())
-        return grad_queries.mul_(queries.shape[-1] ** -0.5), grad_keys, grad_values, None, None
 
 
 def _in_tiles(*tensors: Tensor) -> list[tuple[Tensor, ...]]:

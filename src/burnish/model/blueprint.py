@@ -12,8 +12,9 @@ from burnish.model.backend import Backend
 from burnish.model.general.building import build
 from burnish.model.general.model import GeneralModel
 from burnish.model.general.outline import Outline
-from burnish.model.hardware import Placement, Shape
+from burnish.model.hardware import Shape
 from burnish.model.lora import Shapes
+from burnish.model.placement import Placement
 from burnish.model.quantisation import check_available
 from burnish.model.source import ModelSource
 from burnish.model.tuned import TunedModel, check_weights

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from burnish.forest import Forest
-from burnish.model.attention import ForestAttention
-from burnish.model.decoder import Attend, BlockLora, Decoder
+from burnish.model.attention import Attended
+from burnish.model.decoder import AttendInLayer, Decoder, FusedAdapter
 from burnish.model.lora import Adapter
 from burnish.model.reply_batch import ReplyBatch, fitted
 
@@ -28,21 +28,21 @@ class TunedDecoding:
         self, forest: Forest, slots: Sequence[int], fresh: Sequence[int], adapter: Adapter | None
     ) -> None:
         decoder = self._decoder
-        windows = decoder.shape.windows
+        shape = decoder.shape
         self._pool = fitted(self._pool, {2: max(slots) + 1})
         attention = {
-            window: ForestAttention(forest, fresh, window, decoder.device, decoder.dtype, slots)
-            for window in set(windows)
+            window: decoder.operations.over_forest(forest, fresh, window, slots)
+            for window in set(shape.windows)
         }
         columns = torch.tensor([forest.tokens, forest.positions, slots], device=decoder.device)
         tokens, positions, fresh_slots = columns[:, list(fresh)]
 
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            pool = self._pool[layer]
-            pool[:, fresh_slots] = torch.stack([keys, values])
-            if not len(queries):
-                return queries
-            return attention[windows[layer]](queries, pool[0], pool[1])
+        def attend(layer: int, heads: Tensor) -> Attended:
+            pool, queries = self._pool[layer], heads[:, : shape.heads]
+            pool[:, fresh_slots] = heads[:, shape.heads :].unflatten(1, (2, -1)).transpose(0, 1)
+            if layer == shape.layers - 1:
+                return Attended(queries[:0])
+            return Attended(attention[shape.windows[layer]](queries, pool[0], pool[1])[0])
 
         # No logits are needed, so the last layer stops at its keys and values.
         decoder.forward(tokens, positions, self._lora(adapter), attend, wanted=tokens[:0])
@@ -54,16 +54,17 @@ class TunedDecoding:
         """Rows that have so far written the same reply go through the layers as one."""
         device = self._decoder.device
         nodes = self._batch.follow(tokens)
-        positions, attend = self._batch.advance()
-        fed = torch.tensor(tokens, device=device)
+        places = self._batch.advance()
+        attention = self._decoder.operations.over_replies(places)
+        fed, positions = torch.tensor([tokens, places.positions], device=device)
         row_of = {node: row for row, node in enumerate(nodes)}
         if len(row_of) == len(nodes):
-            return self._logits(fed, positions, adapter, attend)
+            return self._logits(fed, positions, adapter, lambda *new: Attended(attention(*new)))
         chosen = torch.tensor(list(row_of.values()), device=device)
         spread = torch.tensor(nodes, device=device)
 
-        def attend_in_every_row(layer: int, *inputs: Tensor) -> Tensor:
-            return attend(layer, *(x.index_select(0, spread) for x in inputs))[chosen]
+        def attend_in_every_row(layer: int, heads: Tensor) -> Attended:
+            return Attended(attention(layer, heads.index_select(0, spread)).index_select(0, chosen))
 
         logits = self._logits(fed[chosen], positions[chosen], adapter, attend_in_every_row)
         return logits.index_select(0, spread)
@@ -75,12 +76,12 @@ class TunedDecoding:
             self._batch = ReplyBatch(self._decoder.shape, self._decoder.device)
 
     def _logits(
-        self, tokens: Tensor, positions: Tensor, adapter: Adapter | None, attend: Attend
+        self, tokens: Tensor, positions: Tensor, adapter: Adapter | None, attend: AttendInLayer
     ) -> Tensor:
         hidden = self._decoder.forward(tokens, positions, self._lora(adapter), attend)
         return self._decoder.head.forward(hidden)
 
-    def _lora(self, adapter: Adapter | None) -> list[BlockLora]:
+    def _lora(self, adapter: Adapter | None) -> FusedAdapter:
         if adapter is not self._adapter:
             self._adapter, self._fused = adapter, self._decoder.fuse(adapter)
         return self._fused

@@ -7,7 +7,6 @@ import platform
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -17,12 +16,14 @@ from burnish.caching import cache_folder
 from burnish.errors import InputError
 from burnish.model.architecture import Architecture
 from burnish.model.general.outline import Outline
-from burnish.model.kernels import KERNELS
+from burnish.model.placement import DTYPES_OF, Placement
+from burnish.model.processor import processor_name
 
 Shape = Architecture | Outline
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-_BFLOAT16_HANDICAP = 1.25  # it must be clearly faster to be worth its rounding
+# A dtype must be this much faster than float32 to be worth its rounding.
+_HANDICAPS = {"float32": 1.0, "int16": 1.1, "bfloat16": 1.25}
+_SHARE_IN_PRODUCTS = {"plain": 0.5, "onednn": 0.5, "native": 0.65}  # of a step's time, on a CPU
 _SMALLEST_PROBE, _LARGEST_PROBE = (2048, 512), (8192, 4096)
 _SAMPLED_ROWS = 128
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -30,17 +31,6 @@ _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
-
-
-@dataclass(frozen=True)
-class Placement:
-    device: str
-    dtype: str
-    kernel: str
-
-    @property
-    def torch_dtype(self) -> torch.dtype:
-        return DTYPES[self.dtype]
 
 
 def pick_device(wanted: str) -> str:
@@ -66,35 +56,34 @@ def rank_placements(
     Nothing is measured for a model whose `least_bytes` are about to be refused.
     """
     device = pick_device(device)
-    allowed = [
+    asked = [
         Placement(device, dtype_name, kernel_name)
-        for dtype_name in DTYPES
-        for kernel_name in KERNELS
-        if dtype in ("auto", dtype_name)
-        and kernel in ("auto", kernel_name)
-        and KERNELS[kernel_name].runs_on(torch.device(device), DTYPES[dtype_name])
+        for kernel_name, own in DTYPES_OF.items()
+        for dtype_name in (own if dtype == "auto" else [dtype])
+        if kernel in ("auto", kernel_name)
     ]
+    allowed = [placement for placement in asked if not placement.obstacle()]
     if not allowed:
+        nearest = max(asked, key=lambda one: one.dtype in DTYPES_OF[one.kernel])
         raise InputError(
-            f"This machine's {device} cannot run dtype {dtype!r} with kernel {kernel!r}.",
+            f"This machine's {device} cannot run dtype {dtype!r} with kernel {kernel!r}: "
+            f"{nearest.obstacle()}.",
             key="compute.dtype" if kernel == "auto" else "compute.kernel",
             mend="Set both to 'auto'.",
         )
     if len(allowed) == 1 or least_bytes > free_memory(device):
         return allowed
-
-    def cost(placement: Placement) -> float:
-        handicap = _BFLOAT16_HANDICAP if placement.dtype == "bfloat16" else 1
-        return _cached_seconds(placement, _probe(shape)) * handicap
-
-    return sorted(allowed, key=cost)
+    return sorted(
+        allowed, key=lambda one: _HANDICAPS[one.dtype] / operations_per_second(shape, one)
+    )
 
 
 def operations_per_second(shape: Shape, placement: Placement) -> float:
-    """As measured on one of the model's matrices."""
+    """Over a whole step, from a measurement on one of the model's matrices."""
     outputs, inputs = probe = _probe(shape)
     rows = _SAMPLED_ROWS + 2 * _trained_rows(placement.device)
-    return 2 * rows * outputs * inputs / _cached_seconds(placement, probe)
+    in_products = 2 * rows * outputs * inputs / _cached_seconds(placement, probe)
+    return in_products * _SHARE_IN_PRODUCTS[placement.kernel]
 
 
 def _probe(shape: Shape) -> tuple[int, int]:
@@ -125,7 +114,7 @@ def _measure(placement: Placement, shape: tuple[int, int]) -> float:
     def filled(*size: int) -> torch.Tensor:
         return torch.full(size, 0.01, device=device, dtype=placement.torch_dtype)
 
-    kernel = KERNELS[placement.kernel](filled(*shape))
+    kernel = placement.operations().kernel(filled(*shape), None)
     x = filled(_trained_rows(placement.device), shape[1])
     times = []
     for _ in range(6):
@@ -142,11 +131,7 @@ def _measure(placement: Placement, shape: tuple[int, int]) -> float:
 def device_name(device: str) -> str:
     if device.startswith("cuda"):
         return torch.cuda.get_device_name(device)
-    with suppress(OSError):
-        # Virtual machines give many processors one name, so the instruction sets count too.
-        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
-        return " ".join(line for line in lines if line.startswith(("model", "flags", "Features")))
-    return f"{platform.machine()} {platform.processor()}"
+    return processor_name()
 
 
 def free_memory(device: str) -> int:

@@ -18,8 +18,6 @@ class Kernel(Protocol):
 class DenseKernel(Kernel, Protocol):
     """One that holds the weight as it is given."""
 
-    weight_copies: int  # while training
-
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None: ...
 
     @staticmethod
@@ -28,8 +26,6 @@ class DenseKernel(Kernel, Protocol):
 
 class Plain:
     """torch's own matrix product, on any device."""
-
-    weight_copies = 1
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self._weight, self._bias = weight, bias
@@ -53,8 +49,6 @@ class Plain:
 
 class OneDnn:
     """The weight packed once for the CPU's vector units, and again, transposed, for gradients."""
-
-    weight_copies = 2
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self._packed, self._bias = _pack(weight), bias

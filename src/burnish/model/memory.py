@@ -9,8 +9,8 @@ from burnish.model.attention import MAX_KEPT_KEYS
 from burnish.model.blueprint import Blueprint
 from burnish.model.general.outline import Outline
 from burnish.model.general.vision import REMEMBERED_BYTES
-from burnish.model.hardware import DTYPES, Placement, Shape, free_memory, rank_placements
-from burnish.model.kernels import KERNELS
+from burnish.model.hardware import Shape, free_memory, rank_placements
+from burnish.model.placement import DTYPES_OF, Placement
 from burnish.model.quantisation import bytes_per_weight
 
 _MIN_TOKEN_BUDGET = 256
@@ -48,8 +48,8 @@ def plan_compute(
     `longest` is in tokens. `trained` counts the adapter's numbers, and is None if nothing trains.
     A model `beside` it is loaded in the same way, and only runs forward.
     """
-    shape, kernel = model.shape, _kernel(model, wanted.kernel)
-    least = _weight_bytes(model, DTYPES["bfloat16"].itemsize)
+    shape, kernel = model.shape, _kernel(model, wanted)
+    least = _weight_bytes(model, 2)
     placements = rank_placements(shape, wanted.device, wanted.dtype, kernel, least)
     device = placements[0].device
     kind = "cpu" if device == "cpu" else "accelerator"
@@ -100,16 +100,17 @@ def _learner_settings(wanted: ComputeConfig, budget: int) -> Iterator[tuple[int,
             yield size, checkpointing
 
 
-def _kernel(model: Blueprint, wanted: str) -> str:
+def _kernel(model: Blueprint, wanted: ComputeConfig) -> str:
     if model.backend == "tuned" and not model.quantization:
-        return wanted
-    if wanted not in ("auto", "plain"):
-        user = "quantised weights" if model.quantization else "the general backend"
-        raise InputError(
-            f"The {wanted} kernel cannot be used with {user}.",
-            key="compute.kernel",
-            mend="Remove the key.",
-        )
+        return wanted.kernel
+    user = "quantised weights" if model.quantization else "the general backend"
+    for key, choice, usable in (
+        ("kernel", wanted.kernel, ("plain",)),
+        ("dtype", wanted.dtype, DTYPES_OF["plain"]),
+    ):
+        if choice not in ("auto", *usable):
+            cause = f"The {choice} {key} cannot be used with {user}."
+            raise InputError(cause, key=f"compute.{key}", mend="Remove the key.")
     return "plain"
 
 
@@ -130,12 +131,14 @@ def _loading_bytes(model: Blueprint, placement: Placement) -> int:
 
 def _held_bytes(model: Blueprint, placement: Placement, trained: int | None) -> int:
     shape, itemsize = model.shape, placement.torch_dtype.itemsize
-    weights = _weight_bytes(model, itemsize)
     if isinstance(shape, Outline):
+        weights = _weight_bytes(model, itemsize)
         weights += REMEMBERED_BYTES + _VISION_WORKSPACE_BYTES if shape.sees_images else 0
-    elif (copies := KERNELS[placement.kernel].weight_copies) > 1:
-        embedding = shape.vocabulary * shape.width * itemsize if shape.tied_head else 0
-        weights = weights * (copies if trained else 1) + embedding
+    else:
+        weights = _weight_bytes(model, placement.weight_bytes)
+        if placement.packs_weights:
+            embedding = shape.vocabulary * shape.width * itemsize if shape.tied_head else 0
+            weights = weights * (2 if trained else 1) + embedding
     # Weights, gradients, two moments, two snapshots, and the fused copies with their gradients.
     return weights + (trained or 0) * 4 * 8 + _WORKSPACE_BYTES
 
@@ -145,9 +148,11 @@ def _activation_bytes(shape: Shape, placement: Placement, checkpointing: bool, l
     if isinstance(shape, Outline):
         layer = _general_layer_bytes(shape, placement.torch_dtype.itemsize, longest) * 3 // 2
     else:
-        keys = 2 * (shape.heads + shape.kv_heads) * shape.head_width + shape.heads * MAX_KEPT_KEYS
-        numbers = 4 * shape.width + keys + 3 * shape.mlp_width
-        layer = numbers * placement.torch_dtype.itemsize * 3 // 2
+        heads = 2 * (shape.heads + shape.kv_heads) * shape.head_width
+        heads += heads // 2 if shape.family == "qwen3" else 0  # as they were before their norm
+        scores = 0 if placement.kernel == "native" else shape.heads * MAX_KEPT_KEYS
+        narrow = (2 * shape.mlp_width + scores) * placement.torch_dtype.itemsize
+        layer = ((2 * shape.width + heads) * 4 + narrow) * 3 // 2
     if checkpointing:
         return shape.layers * shape.width * 4 + 2 * layer
     return (shape.layers + 1) * layer

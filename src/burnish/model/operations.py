@@ -1,149 +1,110 @@
-"""A block's arithmetic. Frozen weights need no gradients, so the backward passes are our own."""
+"""A block's arithmetic and its gradients, in torch. `native` has the same operations in C."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from burnish.model.kernels import Kernel
-
-
-class LowRank(NamedTuple):
-    """The LoRA factors of fused layers: their As stacked, and their Bs along a diagonal."""
-
-    a: Tensor  # [rank, inputs]
-    b: Tensor  # [rank, outputs]
-
-
-def project(x: Tensor, kernel: Kernel, lora: LowRank | None) -> Tensor:
-    """A frozen layer plus its adapter, which is never merged: bfloat16 would round it off."""
-    if not torch.is_grad_enabled():
-        return kernel.forward(x, functional.linear(x, lora.a) @ lora.b if lora else None)
-    result: Tensor = _Project.apply(x, kernel, *lora) if lora else _Frozen.apply(x, kernel)
-    return result
-
-
-class _Frozen(torch.autograd.Function):
-    """Keeps no tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Kernel) -> Tensor:
-        ctx.kernel = kernel
-        return kernel.forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.kernel.backward(grad), None
-
-
-class _Project(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Kernel, a: Tensor, b: Tensor) -> Tensor:
-        low = functional.linear(x, a)
-        ctx.kernel = kernel
-        ctx.save_for_backward(x, low, a, b)
-        return kernel.forward(x, low @ b)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor]:
-        x, low, a, b = ctx.saved_tensors
-        grad_low = functional.linear(grad, b)
-        grad_x = ctx.kernel.backward(grad, grad_low @ a) if ctx.needs_input_grad[0] else None
-        return grad_x, None, grad_low.T @ x, low.T @ grad
-
-
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-    """Normalises float32 `x` along its last dimension, and rounds to `dtype` at the end."""
-    if not x.requires_grad:
-        return (x * _inverse_rms(x, epsilon)).mul_(weight).to(dtype)
-    result: Tensor = _RmsNorm.apply(x, weight, epsilon, dtype)
-    return result
-
-
-def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
-    return (x * x).mean(-1, keepdim=True).add_(epsilon).rsqrt_()
-
-
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        inverse = _inverse_rms(x, epsilon)
-        unit = x * inverse
-        ctx.save_for_backward(unit.to(dtype), inverse, weight)
-        return (unit * weight).to(dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        unit, inverse, weight = ctx.saved_tensors
-        unit, grad = unit.float(), grad.float() * weight
-        along = (grad * unit).mean(-1, keepdim=True)
-        return grad.addcmul_(unit, along, value=-1).mul_(inverse), None, None, None
-
-
-def swiglu(gate_up: Tensor) -> Tensor:
-    if not gate_up.requires_grad:
-        return _gated(gate_up)
-    result: Tensor = _SwiGlu.apply(gate_up)
-    return result
-
-
-def _gated(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate).mul_(up)
-
-
-class _SwiGlu(torch.autograd.Function):
-    """Keeps only its input."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        return _gated(gate_up)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (gate_up,) = ctx.saved_tensors
-        result = torch.empty_like(gate_up)
-        (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=-1), result.chunk(2, dim=-1)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
-        torch.mul(functional.silu(gate), grad, out=grad_up)
-        return result
+from burnish.forest import Forest
+from burnish.model.attention import Attention, TiledAttention
+from burnish.model.kernels import Kernel, Plain
+from burnish.model.low_rank import LowRank
+from burnish.model.reply_attention import GroupedAttention, ReplyAttention
+from burnish.model.reply_batch import Places
 
 
 class Rotation(NamedTuple):
-    """Rotary position embedding, in float32 whatever the model's dtype."""
+    """Rotary position embedding. Both are [token, 1, half a head], in float32."""
 
-    cos: Tensor  # for both halves of a head
-    sin: Tensor  # for one
+    cos: Tensor
+    sin: Tensor
 
     @classmethod
     def at(cls, positions: Tensor, frequencies: Tensor, scale: float) -> "Rotation":
         angles = positions[:, None, None].float() * frequencies
-        cos, sin = angles.cos() * scale, angles.sin() * scale
-        return cls(torch.cat([cos, cos], -1), sin)
-
-    def apply(self, heads: Tensor) -> Tensor:
-        if not heads.requires_grad:
-            return _rotated(heads, self, 1)
-        result: Tensor = _Rotate.apply(heads, self)
-        return result
+        return cls(angles.cos() * scale, angles.sin() * scale)
 
 
-def _rotated(heads: Tensor, rotation: Rotation, direction: int) -> Tensor:
-    result = heads * rotation.cos
-    (first, second), (new_first, new_second) = heads.chunk(2, dim=-1), result.chunk(2, dim=-1)
-    new_first.addcmul_(second, rotation.sin, value=-direction)
-    new_second.addcmul_(first, rotation.sin, value=direction)
-    return result
+class Projected(NamedTuple):
+    result: Tensor
+    low: Tensor | None  # what passed between the adapter's two factors
 
 
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, rotation: Rotation) -> Tensor:
-        ctx.rotation = rotation
-        return _rotated(heads, rotation, 1)
+class Operations:
+    """Matrix products run in `dtype`. The residual stream, norms and rotations stay in float32."""
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _rotated(grad, ctx.rotation, -1), None
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        kernel: Callable[[Tensor, Tensor | None], Kernel] = Plain,
+    ) -> None:
+        self.device, self.dtype, self.kernel = device, dtype, kernel
+
+    def project(
+        self, x: Tensor, kernel: Kernel, lora: LowRank | None, onto: Tensor | None = None
+    ) -> Projected:
+        """A frozen layer plus its adapter, which is never merged: rounding would erase it."""
+        low = functional.linear(x, lora.a) if lora else None
+        result = kernel.forward(x, low @ lora.b if lora else None)
+        return Projected(result if onto is None else onto + result, low)
+
+    def project_back(self, grad: Tensor, kernel: Kernel, lora: LowRank | None) -> Projected:
+        """The gradients of `project`'s input, and of its `low`."""
+        grad = grad.to(self.dtype)
+        low = functional.linear(grad, lora.b) if lora else None
+        return Projected(kernel.backward(grad, low @ lora.a if lora else None), low)
+
+    def factor_gradients(
+        self, lora: LowRank, x: Tensor, low: Tensor, grad_low: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Of `lora.a` and `lora.b`. What lies outside its parts means nothing."""
+        return grad_low.T @ x, low.T @ grad.to(self.dtype)
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """RMSNorm along the last dimension."""
+        return functional.rms_norm(x, x.shape[-1:], eps=epsilon).mul_(weight)
+
+    def norm_back(
+        self, grad: Tensor, x: Tensor, weight: Tensor, epsilon: float, onto: Tensor | None = None
+    ) -> Tensor:
+        inverse = (x * x).mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+        unit, grad = x * inverse, grad.float() * weight
+        grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(inverse)
+        return grad if onto is None else grad.add_(onto)
+
+    def rotate(self, heads: Tensor, rotation: Rotation, direction: float = 1.0) -> None:
+        """In place. The gradient is the same rotation in the other direction."""
+        first, second = heads.chunk(2, dim=-1)
+        across = first * rotation.sin
+        first.mul_(rotation.cos).addcmul_(second, rotation.sin, value=-direction)
+        second.mul_(rotation.cos).add_(across, alpha=direction)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        """SwiGLU."""
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate).mul_(up)
+
+    def gate_back(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient, and `gate`'s result again. Overwrites both arguments."""
+        gate, up = gate_up.chunk(2, dim=-1)
+        silu, grad_silu = functional.silu(gate), grad * up
+        gated = silu * up
+        torch.mul(silu, grad, out=up)
+        gate.copy_(torch.ops.aten.silu_backward(grad_silu, gate))
+        return gate_up, gated
+
+    def over_forest(
+        self,
+        forest: Forest,
+        queries: Sequence[int],
+        window: int | None,
+        rows: Sequence[int] | None = None,
+    ) -> Attention:
+        """Node `i` will be found in row `rows[i]` of the keys and values, or else in row `i`."""
+        return TiledAttention(forest, queries, window, self.device, self.dtype, rows)
+
+    def over_replies(self, places: Places) -> ReplyAttention:
+        return GroupedAttention(places)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ from torch.nn import functional
 from burnish.errors import InputError, shorten
 from burnish.model.hub_kernels import without_hub_kernels
 from burnish.model.kernels import Plain
-from burnish.model.operations import project
 
 _BITS = {"8bit": 8, "4bit": 4}
 _BLOCK = 64  # neighbours in a row, which share a float32 scale
@@ -108,12 +107,25 @@ class QuantisedLinear(nn.Linear):
         return self._kernel().weight(self.like_weight.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = project(x.reshape(-1, self.in_features), self._kernel(), None)
+        rows: Tensor = _Frozen.apply(x.reshape(-1, self.in_features), self._kernel())
         return rows.view(*x.shape[:-1], self.out_features)
 
     def _kernel(self) -> Quantised:
         scales = self.scale_bits.view(torch.float32)
         return Quantised(self.quantization, self.codes, scales, self.in_features, self.bias)
+
+
+class _Frozen(torch.autograd.Function):
+    """Keeps no tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Quantised) -> Tensor:
+        ctx.kernel = kernel
+        return kernel.forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.kernel.backward(grad), None
 
 
 def quantise_linears(

@@ -1,19 +1,19 @@
 """The tuned decoder as a `Backend`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from burnish.forest import Forest
 from burnish.model.architecture import Architecture
-from burnish.model.attention import ForestAttention
+from burnish.model.attention import Attended
 from burnish.model.decoder import Decoder
 from burnish.model.decoding import TunedDecoding
-from burnish.model.hardware import Placement, keep_freed_memory
-from burnish.model.kernels import KERNELS
+from burnish.model.hardware import keep_freed_memory
 from burnish.model.lora import Adapter
+from burnish.model.operations import Operations
+from burnish.model.placement import Placement
 from burnish.model.source import ModelSource
 from burnish.model.weights import Weights
 
@@ -21,7 +21,7 @@ from burnish.model.weights import Weights
 def check_weights(source: ModelSource, shape: Architecture) -> None:
     """Fetches the weights, and builds the decoder from their shapes alone."""
     weights = Weights(source, shapes_only=True)
-    Decoder(shape, weights, torch.device("meta"), torch.float32, KERNELS["plain"])
+    Decoder(shape, weights, Operations(torch.device("meta"), torch.float32))
 
 
 class TunedModel:
@@ -39,23 +39,32 @@ class TunedModel:
         self.vocabulary, self.max_context = shape.vocabulary, shape.max_context
         keep_freed_memory()
         weights = Weights(source, on_progress=on_progress)
-        kernel = KERNELS[placement.kernel]
-        self._decoder = Decoder(shape, weights, self.device, self.dtype, kernel, quantization)
+        self._decoder = Decoder(shape, weights, placement.operations(), quantization)
         self.head = self._decoder.head
 
     def hidden(
         self, forest: Forest, at: Sequence[int], adapter: Adapter | None, checkpointing: bool
     ) -> Tensor:
-        *inner, last = self._decoder.shape.windows
-        over = partial(ForestAttention, forest, device=self.device, dtype=self.dtype)
-        everywhere = {window: over(range(len(forest)), window) for window in set(inner)}
-        layers = [*(everywhere[window] for window in inner), over(at, last)]
-
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            return layers[layer](queries, keys, values)
-
+        shape, over = self._decoder.shape, self._decoder.operations.over_forest
+        *inner, last = shape.windows
+        everywhere = {window: over(forest, range(len(forest)), window) for window in set(inner)}
+        layers = [*(everywhere[window] for window in inner), over(forest, at, last)]
         tokens, positions = torch.tensor([forest.tokens, forest.positions], device=self.device)
         wanted = torch.tensor(at, device=self.device)
+
+        def attend(layer: int, heads: Tensor) -> Attended:
+            queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
+            is_last = layer == shape.layers - 1
+            mixed, back = layers[layer](queries[wanted] if is_last else queries, keys, values)
+
+            def pull_back(grad: Tensor) -> Tensor:
+                grad_queries, grad_table = back(grad)
+                if is_last:
+                    grad_queries = torch.zeros_like(queries).index_copy_(0, wanted, grad_queries)
+                return torch.cat([grad_queries, grad_table], dim=1)
+
+            return Attended(mixed, pull_back)
+
         lora = self._decoder.fuse(adapter)
         return self._decoder.forward(tokens, positions, lora, attend, wanted, checkpointing)
 

@@ -18,7 +18,6 @@ from burnish.training.preview import Estimate
 from burnish.training.progress import size
 
 _SAMPLED_STEPS = 8
-_SHARE_IN_PRODUCTS = 0.5  # of a step's time, as measured on a CPU
 _BYTES_A_SAMPLED_TOKEN, _BYTES_A_PROMPT_TOKEN, _BYTES_OF_RECORDS = 36, 11, 200_000
 
 
@@ -62,10 +61,11 @@ class Estimator:
         speed = operations_per_second(plan.model.shape, plan.compute.placement)
         passes = self._passes()
         tokens = passes * self.tokens().value + self._evaluations() * self._evaluation_tokens()
-        seconds = 2 * plan.model.shape.parameters * tokens / speed / _SHARE_IN_PRODUCTS
+        seconds = 2 * plan.model.shape.parameters * tokens / speed
         basis = (
-            f"{passes:.2g} passes over those tokens, and the evaluations, at half the "
-            f"{speed / 1e9:,.0f} GFLOP/s measured here; rough, without the environment's time"
+            f"{passes:.2g} passes over those tokens, and the evaluations, at the "
+            f"{speed / 1e9:,.0f} GFLOP/s expected from a measurement here; rough, without the "
+            "environment's time"
         )
         return Estimate(value=seconds, basis=basis)
 

@@ -16,8 +16,9 @@ from burnish.model.general.flattening import flatten
 from burnish.model.general.network import Network
 from burnish.model.general.outline import Outline
 from burnish.model.general.rows import can_join
-from burnish.model.hardware import Placement, keep_freed_memory
+from burnish.model.hardware import keep_freed_memory
 from burnish.model.lora import Adapter
+from burnish.model.placement import Placement
 from burnish.model.quantisation import quantise_linears
 from burnish.model.source import ModelSource
 

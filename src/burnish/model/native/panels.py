@@ -1,0 +1,129 @@
+"""A frozen weight in the layout of products.c, in float32 or in int16."""
+
+import ctypes
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from burnish.model.low_rank import LowRank
+from burnish.model.native.library import Library
+
+_BLOCKS_AT_ONCE = 16  # of a weight that is being packed, since that makes several copies
+
+
+class _Weight(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("panels", "steps", "bias")),
+        *((name, ctypes.c_int64) for name in ("inputs", "outputs")),
+    )
+
+
+class Panels:
+    """One direction of a weight: it multiplies by its transpose."""
+
+    def __init__(
+        self, library: Library, in_int16: bool, outputs: int, inputs: int, bias: Tensor | None
+    ) -> None:
+        self._library, self.outputs, self.inputs = library, outputs, inputs
+        block, panel = library.block_size, library.panel_size
+        grid = (-(-outputs // panel), -(-inputs // block))
+        # An int32 holds the codes of two neighbouring inputs.
+        depth, dtype = (block // 2, torch.int32) if in_int16 else (block, torch.float32)
+        self._values = torch.empty(*grid, depth, panel, dtype=dtype)
+        self._steps = torch.empty(*grid, panel) if in_int16 else None
+        self._bias = bias
+        addresses = (None if x is None else x.data_ptr() for x in (self._values, self._steps, bias))
+        self._struct = _Weight(*addresses, inputs, outputs)
+        self._scratch_per_row = grid[1] * (2 * block + 4) if in_int16 else 0
+
+    def fill(self, piece: Tensor, first_output: int = 0, first_input: int = 0) -> None:
+        """From part of the weight, which starts at the edge of a panel and of a block."""
+        block, panel = self._library.block_size, self._library.panel_size
+        padding = (0, -piece.shape[1] % block, 0, -len(piece) % panel)
+        piece = functional.pad(piece, padding).contiguous()
+        panels, blocks = len(piece) // panel, piece.shape[1] // block
+        place = (
+            slice(first_output // panel, first_output // panel + panels),
+            slice(first_input // block, first_input // block + blocks),
+        )
+        if self._steps is None:
+            self._values[place] = piece.view(panels, panel, blocks, block).permute(0, 2, 3, 1)
+            return
+        codes = torch.empty(blocks, panels, panel, block // 2, dtype=torch.int32)
+        steps = torch.empty(blocks, panels, panel)
+        self._library.call("quantise", codes, steps, piece, *piece.shape)
+        self._values[place], self._steps[place] = codes.permute(1, 0, 3, 2), steps.transpose(0, 1)
+
+    def slabs(self, rows: int) -> Iterator[Tensor]:
+        """The weight that is held, so many outputs at a time."""
+        panels = rows // self._library.panel_size
+        for first in range(0, len(self._values), panels):
+            values = self._values[first : first + panels].permute(0, 3, 1, 2).contiguous()
+            if self._steps is not None:
+                steps = self._steps[first : first + panels].mT
+                values = values.view(torch.int16) * steps[..., None]
+            left = self.outputs - first * self._library.panel_size
+            yield values.flatten(0, 1).flatten(1)[:left, : self.inputs]
+
+    def product(
+        self,
+        x: Tensor,
+        addend: Tensor | None,
+        factors: tuple[Tensor, Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`addend + x @ weight.T + bias + x @ down.T @ up`, and `x @ down.T`.
+
+        `factors` are `down`, `up` and the bounds of their parts.
+        """
+        rows = len(x)
+        assert x.dtype == torch.float32 and x.shape == (rows, self.inputs)
+        down, up, parts = factors or (None, None, None)
+        rank, count = (len(factors[0]), len(factors[2])) if factors else (0, 0)
+        out, low = torch.empty(rows, self.outputs), torch.empty(rows, rank) if factors else None
+        scratch = torch.empty(rows * self._scratch_per_row, dtype=torch.uint8)
+        addend = None if addend is None else addend.contiguous()
+        inputs = (self._struct, x.contiguous(), rows, addend, down, up, parts, count, rank)
+        self._library.call("product", out, low, *inputs, scratch)
+        return out, low
+
+
+class NativeKernel:
+    """The weight packed once for the forward pass, and again, transposed, for gradients."""
+
+    def __init__(
+        self, library: Library, in_int16: bool, weight: Tensor, bias: Tensor | None = None
+    ) -> None:
+        self._library, self._in_int16 = library, in_int16
+        self._slab = _BLOCKS_AT_ONCE * library.block_size
+        self._panels = Panels(library, in_int16, len(weight), weight.shape[1], bias)
+        for first, slab in self._numbered(weight.split(self._slab)):
+            self._panels.fill(slab, first_output=first)
+
+    def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        return self._panels.product(x, addend)[0]
+
+    def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
+        return self._transpose.product(grad, addend)[0]
+
+    def adapted(
+        self, x: Tensor, lora: LowRank | None, addend: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return self._panels.product(x, addend, lora and (lora.a, lora.b, lora.bounds[0]))
+
+    def adapted_back(self, grad: Tensor, lora: LowRank | None) -> tuple[Tensor, Tensor | None]:
+        return self._transpose.product(grad, None, lora and (lora.b, lora.a, lora.bounds[1]))
+
+    @cached_property
+    def _transpose(self) -> Panels:
+        """A model that only samples never pays for it."""
+        panels = self._panels
+        transpose = Panels(self._library, self._in_int16, panels.inputs, panels.outputs, None)
+        for first, slab in self._numbered(panels.slabs(self._slab)):
+            transpose.fill(slab.T, first_input=first)
+        return transpose
+
+    def _numbered(self, slabs: Iterable[Tensor]) -> Iterator[tuple[int, Tensor]]:
+        return ((number * self._slab, slab) for number, slab in enumerate(slabs))

@@ -1,0 +1,82 @@
+"""Attention while generating, in torch. Rows that share a prompt read it together."""
+
+from collections import Counter
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from burnish.model.reply_batch import Places
+
+
+class ReplyAttention(Protocol):
+    def __call__(self, layer: int, heads: Tensor) -> Tensor:
+        """Caches each row's key and value, and mixes. `heads` are as a block gives them."""
+
+
+class GroupedAttention:
+    def __init__(self, places: Places) -> None:
+        shape, rows, device = places.shape, places.rows, places.row_cache.device
+        prompts, prompt_span, longest = map(max, zip(*rows, strict=True))
+        self._shape, self._whole_row_cache = shape, places.row_cache
+        self._spans = [max(1, prompt_span), longest + 1]
+        self._prompt_cache = places.prompt_cache[:, :, : prompts + 1, :, : self._spans[0]]
+        self._row_cache = places.row_cache[:, :, : len(rows), :, : self._spans[1]]
+        self._grid = _Grid(places)
+        _, before, own = torch.tensor(rows, device=device).T
+        self._masks = {w: _mask(before, own, self._spans, w) for w in set(shape.windows)}
+        lanes = torch.arange(len(rows) * shape.kv_heads, device=device).view(len(rows), -1)
+        self._next_cells = (lanes * places.row_cache.shape[4] + own[:, None]).flatten()
+
+    def __call__(self, layer: int, heads: Tensor) -> Tensor:
+        shape, grid = self._shape, self._grid
+        queries, *fresh = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        for cells, new in zip(self._whole_row_cache[layer], fresh, strict=True):
+            cells.view(-1, shape.head_width).index_copy_(0, self._next_cells, new.flatten(0, 1))
+        prompt_keys, prompt_values = self._prompt_cache[layer]
+        row_keys, row_values = self._row_cache[layer]
+        queries = (queries * shape.head_width**-0.5).unflatten(1, (shape.kv_heads, -1))
+        on_prompt = grid.to_rows(grid.to_prompts(queries) @ prompt_keys.mT)
+        scores = torch.cat([on_prompt, queries @ row_keys.mT], dim=-1)
+        weights = scores.add_(self._masks[shape.windows[layer]]).softmax(-1)
+        on_prompt, on_row = weights.split(self._spans, dim=-1)
+        mixed = grid.to_rows(grid.to_prompts(on_prompt) @ prompt_values)
+        return mixed.add_(on_row @ row_values)
+
+
+class _Grid:
+    """Converts [row, head, query, n] to and from [prompt, head, its rows' queries, n]."""
+
+    def __init__(self, places: Places) -> None:
+        shape, device = places.shape, places.row_cache.device
+        taken: Counter[int] = Counter()
+        seated = []
+        for index, _, _ in places.rows:
+            seated.append((index, taken[index]))
+            taken[index] += 1
+        prompts, seats, heads = len(taken), max(taken.values()), shape.kv_heads
+        prompt, seat = torch.tensor(seated, device=device).T[:, :, None]
+        head = torch.arange(heads, device=device)
+        self._cell_of = ((prompt * heads + head) * seats + seat).flatten()
+        # An empty seat borrows row 0, and its result is never read.
+        self._row_of = self._cell_of.new_zeros(prompts * heads * seats)
+        self._row_of[self._cell_of] = torch.arange(len(self._cell_of), device=device)
+        self._by_row = (len(seated), heads, shape.heads // heads)
+        self._by_prompt = (prompts, heads, seats * shape.heads // heads)
+
+    def to_prompts(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self._row_of).view(*self._by_prompt, -1)
+
+    def to_rows(self, x: Tensor) -> Tensor:
+        cells = x.view(len(self._row_of), -1)
+        return cells.index_select(0, self._cell_of).view(*self._by_row, -1)
+
+
+def _mask(before: Tensor, own: Tensor, spans: list[int], window: int | None) -> Tensor:
+    """Hides padding, and what lies outside the window, in a row's prompt and own tokens."""
+    before, own = before[:, None], own[:, None]
+    in_prompt, in_row = (torch.arange(span, device=own.device) for span in spans)
+    visible = torch.cat([in_prompt < before, in_row <= own], dim=1)
+    if window:
+        visible &= torch.cat([before + own - in_prompt, own - in_row], dim=1) < window
+    return torch.where(visible, 0.0, -torch.inf)[:, None, None]

@@ -1,0 +1,140 @@
+"""The C kernels against torch, as built for this processor and for one with only AVX2."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_forest import ids
+from test_invariants import check_gradient, check_sampler_and_learner_agree
+from tiny import ARCHITECTURES, Loaded
+
+from burnish.forest import Forest
+from burnish.model.low_rank import LowRank
+from burnish.model.native.library import Unavailable, find_library
+from burnish.model.native.operations import NativeOperations
+from burnish.model.operations import Operations, Rotation
+
+TORCH = Operations(torch.device("cpu"), torch.float32)
+quick = settings(max_examples=25)
+
+
+@pytest.fixture(scope="module", params=["native", "haswell"])
+def built(request):
+    if isinstance(found := find_library(request.param), Unavailable):
+        assert "failed" not in str(found) or "neither AVX2" in str(found)
+        pytest.skip(f"no native kernel: {found}")
+    return found
+
+
+def noise(*size):
+    return torch.randn(size, generator=torch.Generator().manual_seed(math.prod(size) + size[0]))
+
+
+def assert_near(found, expected, tolerance=1e-5):
+    assert found.shape == expected.shape
+    assert (found - expected).norm() <= tolerance * max(expected.norm(), 1)
+
+
+layers = st.lists(
+    st.tuples(st.sampled_from([0, 1, 5, 16]), st.integers(1, 130)), min_size=1, max_size=3
+)
+
+
+@quick
+@given(st.sampled_from([1, 7, 9, 200]), st.integers(1, 420), layers, st.booleans(), st.booleans())
+def test_products_and_their_gradients(built, rows, inputs, layers, biased, in_int16):
+    factors = [((noise(r, inputs), noise(n, r) / 9) if r else None, n) for r, n in layers]
+    lora, outputs = LowRank.fuse(factors, torch.float32), sum(n for _, n in layers)
+    weight, bias = noise(outputs, inputs), noise(outputs) if biased else None
+    x, onto, grad = noise(rows, inputs), noise(rows, outputs), noise(rows, outputs) ** 3
+
+    def results(do):
+        kernel = do.kernel(weight, bias)
+        out, low = do.project(x, kernel, lora, onto)
+        grad_x, grad_low = do.project_back(grad, kernel, lora)
+        learned = lora.split(*do.factor_gradients(lora, x, low, grad_low, grad)) if lora else ()
+        return [out, grad_x, kernel.forward(x), *learned]
+
+    for pair in zip(results(NativeOperations(built, in_int16)), results(TORCH), strict=True):
+        assert_near(*pair, 3e-4 if in_int16 else 1e-5)
+
+
+@pytest.mark.parametrize("in_int16", [False, True])
+def test_a_weight_of_many_slabs(built, in_int16):
+    weight, grad = noise(7001, 50), noise(3, 7001)
+    kernel = NativeOperations(built, in_int16).kernel(weight, None)
+    assert_near(kernel.forward(weight[:3]), weight[:3] @ weight.T, 3e-4)
+    assert_near(kernel.backward(grad), grad @ weight, 3e-4)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
+def test_int16_sums_cannot_overflow_and_keep_any_scale(built, size):
+    alike = torch.stack([torch.ones(400), -torch.ones(400), noise(400), torch.eye(400)[7]])
+    kernel = NativeOperations(built, True).kernel(alike, None)
+    assert_near(kernel.forward(alike * size) / size, alike @ alike.T, 3e-4)
+    assert not kernel.forward(torch.zeros(2, 400)).any()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_int16_does_not_hide_a_value_that_is_not_finite(built, bad):
+    x = noise(3, 300)
+    x[1, 250] = bad
+    do = NativeOperations(built, True)
+    finite = do.kernel(noise(20, 300), None).forward(x).isfinite()
+    assert finite.all(1).tolist() == finite.any(1).tolist() == [True, False, True]
+    assert not do.kernel(x, None).forward(noise(2, 300))[:, 1].isfinite().any()
+
+
+@quick
+@given(st.integers(1, 5), st.integers(1, 3), st.integers(1, 40))
+def test_norms_rotations_and_gates(built, rows, heads, half):
+    x, weight, grad = (
+        noise(rows, heads, 2 * half),
+        noise(heads, 2 * half),
+        noise(rows, heads, 2 * half) ** 2,
+    )
+    rotation = Rotation.at(torch.arange(rows) * 50, noise(half), 1.1)
+
+    def results(do):
+        rotated, gate_up = x.clone(), x.flatten(1) * 30
+        do.rotate(rotated[:, 1:], rotation, -1.0)
+        gated = do.gate(gate_up)
+        norms = [do.norm(x, weight, 1e-3), do.norm_back(grad, x, weight, 1e-3, onto=x)]
+        return [rotated, gated, *do.gate_back(noise(*gated.shape), gate_up), *norms]
+
+    for pair in zip(results(NativeOperations(built, False)), results(TORCH), strict=True):
+        assert_near(*pair)
+
+
+@quick
+@given(
+    st.lists(ids(1), min_size=1, max_size=8),
+    st.sampled_from([0, 120]),
+    st.none() | st.integers(1, 60),
+    st.sampled_from([(1, 1, 6), (2, 3, 64), (3, 7, 20)]),
+    st.data(),
+)
+def test_attention_over_a_forest(built, sequences, shared, window, heads, data):
+    forest = Forest.of([(9,) * shared + sequence * 9 for sequence in sequences])
+    step, (kv_heads, group, width) = data.draw(st.sampled_from([1, 2, 23])), heads
+    queries = range(len(forest))[::-step][::-1]
+    rows = data.draw(st.sampled_from([None, range(len(forest))[::-1]]))
+    q, grad = noise(2, len(queries), kv_heads * group, width)
+    k, v = noise(len(forest), 2 * kv_heads, width).chunk(2, dim=1)
+
+    def results(do):
+        mixed, pull_back = do.over_forest(forest, queries, window, rows)(q * 3, k, v)
+        return [mixed, *pull_back(grad)]
+
+    for pair in zip(results(NativeOperations(built, False)), results(TORCH), strict=True):
+        assert_near(*pair, 3e-5)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_invariants_1_and_3(built, model_folder, name, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.model.placement.find_library", lambda: built)
+    loaded = Loaded.of(model_folder(name), "native")
+    check_sampler_and_learner_agree(loaded, tmp_path)
+    check_gradient(loaded, "grpo", tmp_path)
