@@ -158,7 +158,7 @@ def test_held_bytes_shrink_as_promised_on_both_paths(quantization, tmp_path):
     source = ModelSource.find(str(tmp_path))
     placement = Placement("cpu", "float32", "plain")
     tuned = TunedModel(source, Architecture.read(source), placement, quantization=quantization)
-    kernels = [kernel for block in tuned._decoder._blocks for kernel in block.projections.values()]
+    kernels = [kernel for block in tuned._decoder.blocks for kernel in block.projections.values()]
     held = [value for kernel in kernels for value in vars(kernel).values()]
     assert held_bytes(filter(torch.is_tensor, held)) == promised
 

@@ -66,7 +66,7 @@ class Decoder:
         head = self._embedding if is_tied else weights.take("lm_head.weight", *table)
         self.head = kernel(head.to(device, dtype), None)
         del stored, head
-        self._blocks = [
+        self.blocks = [
             self._load_block(weights, f"model.layers.{index}.", block_kernel)
             for index in range(shape.layers)
         ]
@@ -87,27 +87,32 @@ class Decoder:
         checkpointing: bool = False,
     ) -> Tensor:
         """Final hidden states. The last layer queries for, and returns, only the `wanted` rows."""
-        rotation = Rotation.at(positions, self._frequencies, self.shape.rope_scale)
+        x, rotation = self.embed(tokens), self.rotation(positions)
         runs = [
             partial(
                 block.forward,
                 lora=lora,
                 rotation=rotation,
                 attend=partial(attend, index),
-                rows=wanted if block is self._blocks[-1] else None,
+                rows=wanted if block is self.blocks[-1] else None,
             )
-            for index, (block, lora) in enumerate(zip(self._blocks, adapter.blocks, strict=True))
+            for index, (block, lora) in enumerate(zip(self.blocks, adapter.blocks, strict=True))
         ]
-        x = functional.embedding(tokens, self._embedding).float()
         if torch.is_grad_enabled() and any(factor.requires_grad for factor in adapter.factors):
             stages = [partial(_checkpointed, run) if checkpointing else run for run in runs]
-            hidden: Tensor = _Chain.apply(x, [*stages, self._finish], *adapter.factors)
+            hidden: Tensor = _Chain.apply(x, [*stages, self.finish], *adapter.factors)
             return hidden
         for run in runs:
             x = run(x)[0]
-        return self._finish(x)[0]
+        return self.finish(x)[0]
 
-    def _finish(self, x: Tensor) -> tuple[Tensor, PullBack]:
+    def embed(self, tokens: Tensor) -> Tensor:
+        return functional.embedding(tokens, self._embedding).float()
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        return Rotation.at(positions, self._frequencies, self.shape.rope_scale)
+
+    def finish(self, x: Tensor) -> tuple[Tensor, PullBack]:
         do, norm = self.operations, (x, self._final_norm, self.shape.norm_epsilon)
         return do.norm(*norm).to(self.dtype), lambda grad: (do.norm_back(grad, *norm), [])
 

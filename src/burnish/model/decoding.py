@@ -7,9 +7,12 @@ from torch import Tensor
 
 from burnish.forest import Forest
 from burnish.model.attention import Attended
-from burnish.model.decoder import AttendInLayer, Decoder, FusedAdapter
+from burnish.model.decoder import Decoder, FusedAdapter
 from burnish.model.lora import Adapter
+from burnish.model.native.operations import NativeOperations
+from burnish.model.native.step import NativeStep
 from burnish.model.reply_batch import ReplyBatch, fitted
+from burnish.model.step import Step, TorchStep
 
 
 class TunedDecoding:
@@ -23,6 +26,7 @@ class TunedDecoding:
         self._batch = ReplyBatch(shape, decoder.device)
         self._adapter: Adapter | None = None
         self._fused = decoder.fuse(None)
+        self._step = _step_of(decoder, self._fused)
 
     def prefill(
         self, forest: Forest, slots: Sequence[int], fresh: Sequence[int], adapter: Adapter | None
@@ -45,29 +49,19 @@ class TunedDecoding:
             return Attended(attention[shape.windows[layer]](queries, pool[0], pool[1])[0])
 
         # No logits are needed, so the last layer stops at its keys and values.
-        decoder.forward(tokens, positions, self._lora(adapter), attend, wanted=tokens[:0])
+        self._use(adapter)
+        decoder.forward(tokens, positions, self._fused, attend, wanted=tokens[:0])
 
     def add(self, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int) -> None:
         self._batch.add(self._pool, groups, max_tokens)
 
     def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
-        """Rows that have so far written the same reply go through the layers as one."""
-        device = self._decoder.device
-        nodes = self._batch.follow(tokens)
-        places = self._batch.advance()
-        attention = self._decoder.operations.over_replies(places)
-        fed, positions = torch.tensor([tokens, places.positions], device=device)
-        row_of = {node: row for row, node in enumerate(nodes)}
-        if len(row_of) == len(nodes):
-            return self._logits(fed, positions, adapter, lambda *new: Attended(attention(*new)))
-        chosen = torch.tensor(list(row_of.values()), device=device)
-        spread = torch.tensor(nodes, device=device)
-
-        def attend_in_every_row(layer: int, heads: Tensor) -> Attended:
-            return Attended(attention(layer, heads.index_select(0, spread)).index_select(0, chosen))
-
-        logits = self._logits(fed[chosen], positions[chosen], adapter, attend_in_every_row)
-        return logits.index_select(0, spread)
+        self._use(adapter)
+        places, device = self._batch.advance(tokens), self._decoder.device
+        fed = [(tokens[row], sum(places.rows[row][1:])) for row in places.firsts]
+        hidden = self._step(*torch.tensor(fed, device=device).unbind(1), places)
+        logits = self._decoder.head.forward(hidden)
+        return logits if len(logits) == len(tokens) else logits[places.nodes]
 
     def keep(self, rows: Sequence[int]) -> None:
         if rows:
@@ -75,13 +69,13 @@ class TunedDecoding:
         else:  # gives the memory back, for the learner
             self._batch = ReplyBatch(self._decoder.shape, self._decoder.device)
 
-    def _logits(
-        self, tokens: Tensor, positions: Tensor, adapter: Adapter | None, attend: AttendInLayer
-    ) -> Tensor:
-        hidden = self._decoder.forward(tokens, positions, self._lora(adapter), attend)
-        return self._decoder.head.forward(hidden)
-
-    def _lora(self, adapter: Adapter | None) -> FusedAdapter:
+    def _use(self, adapter: Adapter | None) -> None:
         if adapter is not self._adapter:
             self._adapter, self._fused = adapter, self._decoder.fuse(adapter)
-        return self._fused
+            self._step = _step_of(self._decoder, self._fused)
+
+
+def _step_of(decoder: Decoder, adapter: FusedAdapter) -> Step:
+    if isinstance(decoder.operations, NativeOperations):
+        return NativeStep(decoder.operations.library, decoder, adapter)
+    return TorchStep(decoder, adapter)

@@ -11,8 +11,6 @@ from burnish.forest import Forest
 from burnish.model.attention import Attention, TiledAttention
 from burnish.model.kernels import Kernel, Plain
 from burnish.model.low_rank import LowRank
-from burnish.model.reply_attention import GroupedAttention, ReplyAttention
-from burnish.model.reply_batch import Places
 
 
 class Rotation(NamedTuple):
@@ -105,6 +103,3 @@ class Operations:
     ) -> Attention:
         """Node `i` will be found in row `rows[i]` of the keys and values, or else in row `i`."""
         return TiledAttention(forest, queries, window, self.device, self.dtype, rows)
-
-    def over_replies(self, places: Places) -> ReplyAttention:
-        return GroupedAttention(places)

@@ -31,10 +31,8 @@ class Places:
     prompt_cache: Tensor  # both are [layer, keys or values, prompt or row, head, token, width]
     row_cache: Tensor
     rows: list[tuple[int, int, int]]  # its prompt's index and length, and its own tokens so far
-
-    @property
-    def positions(self) -> list[int]:
-        return [before + own for _, before, own in self.rows]
+    nodes: list[int]  # the same for rows that have written the same reply, which go as one
+    firsts: list[int]  # each node's first row
 
 
 class ReplyBatch:
@@ -74,22 +72,19 @@ class ReplyBatch:
                 _move(self._prompt_cache, len(self._prompts) - 1, index, last.length)
                 self._prompts.pop()
 
-    def follow(self, tokens: Sequence[int]) -> list[int]:
-        """Moves each row along its token. Returns the rows' nodes, numbered as they first occur."""
-        nodes: dict[tuple[_Prompt, int, int], int] = {}
-        for row, token in zip(self._rows, tokens, strict=True):
-            row.node = nodes.setdefault((row.prompt, row.node, token), len(nodes))
-        return [row.node for row in self._rows]
-
-    def advance(self) -> Places:
-        """Makes room for one more token in each row."""
+    def advance(self, tokens: Sequence[int]) -> Places:
+        """Moves each row along its token, and makes room for it."""
+        firsts: dict[tuple[_Prompt, int, int], tuple[int, int]] = {}
+        for index, (row, token) in enumerate(zip(self._rows, tokens, strict=True)):
+            row.node, _ = firsts.setdefault((row.prompt, row.node, token), (len(firsts), index))
         longest = max(row.length for row in self._rows)
         self._row_cache = fitted(self._row_cache, {2: len(self._rows), 4: longest + 1})
         index_of = {prompt: index for index, prompt in enumerate(self._prompts)}
         rows = [(index_of[row.prompt], row.prompt.length, row.length) for row in self._rows]
         for row in self._rows:
             row.length += 1
-        return Places(self._shape, self._prompt_cache, self._row_cache, rows)
+        nodes = ([row.node for row in self._rows], [index for _, index in firsts.values()])
+        return Places(self._shape, self._prompt_cache, self._row_cache, rows, *nodes)
 
 
 def _move(cache: Tensor, old: int, new: int, length: int) -> None:

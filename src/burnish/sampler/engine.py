@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from burnish.errors import RunError
 from burnish.forest import Forest
@@ -19,6 +20,8 @@ from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
 from burnish.sampler.truncation import likely
 from burnish.types import Ids, Sample
+
+_STRETCH = 128
 
 
 class LocalSampler:
@@ -144,11 +147,8 @@ def draw(logits: Tensor, batch: Sequence[Generation]) -> tuple[list[int], list[f
     logprobs = log_distribution(logits, temperatures, [one.mask for one in batch])
     _truncate(logprobs, batch)
     if any(temperatures):
-        cumulative = logprobs.exp().cumsum_(-1)
-        # In (0, 1], so the first token that reaches the point has a probability above zero.
         shares = torch.tensor([[1 - one.random.random()] for one in batch], device=logits.device)
-        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:])
-        tokens.clamp_(max=logits.shape[1] - 1)
+        tokens = _at_share(logprobs.exp(), shares)
         if greedy := [row for row, temperature in enumerate(temperatures) if not temperature]:
             tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
     else:
@@ -160,6 +160,29 @@ def draw(logits: Tensor, batch: Sequence[Generation]) -> tuple[list[int], list[f
             mend="Lower train.learning_rate. If no step has run, the model's weights are damaged.",
         )
     return tokens[:, 0].tolist(), chosen.tolist()
+
+
+def _at_share(probabilities: Tensor, shares: Tensor) -> Tensor:
+    """The token at which each row's running total reaches its share, which is in (0, 1].
+
+    A running total is slow, so it is taken over stretches of tokens, and then within one.
+    """
+    rows, width = probabilities.shape
+    if width % _STRETCH:
+        probabilities = functional.pad(probabilities, (0, -width % _STRETCH))
+    stretches = probabilities.view(rows, -1, _STRETCH)
+    stretch, shares = _reach(stretches.sum(-1), shares)
+    within, _ = _reach(stretches.take_along_dim(stretch[:, :, None], dim=1)[:, 0], shares)
+    return (stretch * _STRETCH + within).clamp_(max=width - 1)
+
+
+def _reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the share falls, which is never on a weight of zero, and how far into that weight."""
+    totals = weights.cumsum(-1)
+    points = shares * totals[:, -1:]
+    found = torch.searchsorted(totals, points).clamp_(max=weights.shape[1] - 1)
+    before = functional.pad(totals, (1, 0)).gather(1, found)
+    return found, (points - before) / (totals.gather(1, found) - before)
 
 
 def _truncate(logprobs: Tensor, batch: Sequence[Generation]) -> None:

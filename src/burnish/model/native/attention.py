@@ -1,6 +1,5 @@
-"""Attention over a forest and while generating, by forest.c and replies.c."""
+"""Attention over a forest, by forest.c."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 
@@ -10,29 +9,12 @@ from torch import Tensor
 from burnish.forest import Forest
 from burnish.model.attention import AttendBack
 from burnish.model.native.library import Library
-from burnish.model.reply_batch import Places
+from burnish.model.native.structs import Problem
 
 _MAX_SHARES = 8  # of a key head's tiles, since each has a whole table of gradients
 
 
-class _Problem(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("ends", "positions", "rows", "askers")),
-        *((name, ctypes.c_int64) for name in ("count", "window")),
-        *((name, ctypes.c_void_p) for name in ("queries", "keys", "values")),
-        *((name, ctypes.c_int64) for name in ("query_stride", "key_stride", "value_stride")),
-        *((name, ctypes.c_int64) for name in ("kv_heads", "group", "width")),
-    )
-
-
-class _Cache(ctypes.Structure):
-    _fields_ = (
-        ("at", ctypes.c_void_p),
-        *((name, ctypes.c_int64) for name in ("layer", "values", "entry", "head")),
-    )
-
-
-class NativeForestAttention:
+class NativeAttention:
     def __init__(
         self,
         library: Library,
@@ -61,31 +43,14 @@ class NativeForestAttention:
 
         return mixed, pull_back
 
-    def _problem(self, queries: Tensor, keys: Tensor, values: Tensor) -> _Problem:
+    def _problem(self, queries: Tensor, keys: Tensor, values: Tensor) -> Problem:
         tables, (count, heads, width) = (queries, keys, values), queries.shape
         assert count == len(self._columns[-1])
         assert all(x.dtype == torch.float32 and x[0].is_contiguous() for x in tables)
-        return _Problem(
+        return Problem(
             *(column.data_ptr() for column in self._columns),
             *(count, self._window),
             *(table.data_ptr() for table in tables),
             *(table.stride(0) for table in tables),
             *(keys.shape[1], heads // keys.shape[1], width),
         )
-
-
-class NativeReplyAttention:
-    def __init__(self, library: Library, places: Places) -> None:
-        self._library, self._places = library, places
-        self._rows = torch.tensor(places.rows)
-        caches = (places.prompt_cache, places.row_cache)
-        self._caches = [_Cache(cache.data_ptr(), *cache.stride()[:4]) for cache in caches]
-
-    def __call__(self, layer: int, heads: Tensor) -> Tensor:
-        shape, rows = self._places.shape, len(self._places.rows)
-        assert len(heads) == rows and heads.is_contiguous()
-        mixed = torch.empty(rows, shape.heads, shape.head_width)
-        sizes = (rows, shape.kv_heads, shape.heads // shape.kv_heads, shape.head_width)
-        inputs = (heads, *self._caches, self._rows, *sizes, layer, shape.windows[layer] or 0)
-        self._library.call("attend_replies", mixed, *inputs)
-        return mixed

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -24,7 +25,7 @@ _COMPILER = "gcc"
 _FLAGS = ("-O3", "-fopenmp", "-fno-math-errno", "-shared", "-fPIC", "-Wl,-Bsymbolic")
 _COMPILE_SECONDS = 300
 
-Argument = Tensor | ctypes.Structure | int | float | None
+Argument = Tensor | ctypes.Structure | ctypes.Array[Any] | int | float | None
 
 
 class Unavailable(Exception):
@@ -49,7 +50,7 @@ def _to_c(argument: Argument) -> object:
         return ctypes.c_int64(argument)
     if isinstance(argument, Tensor):
         return ctypes.c_void_p(argument.data_ptr())
-    if isinstance(argument, ctypes.Structure):
+    if isinstance(argument, ctypes.Structure | ctypes.Array):
         return ctypes.byref(argument)
     return None if argument is None else ctypes.c_float(argument)
 

@@ -10,12 +10,10 @@ from burnish.forest import Forest
 from burnish.model.attention import Attention
 from burnish.model.kernels import Kernel
 from burnish.model.low_rank import LowRank
-from burnish.model.native.attention import NativeForestAttention, NativeReplyAttention
+from burnish.model.native.attention import NativeAttention
 from burnish.model.native.library import Library
-from burnish.model.native.panels import NativeKernel
+from burnish.model.native.panels import NativeKernel, factors_of
 from burnish.model.operations import Operations, Projected, Rotation
-from burnish.model.reply_attention import ReplyAttention
-from burnish.model.reply_batch import Places
 
 
 class NativeOperations(Operations):
@@ -23,17 +21,17 @@ class NativeOperations(Operations):
         super().__init__(
             torch.device("cpu"), torch.float32, partial(NativeKernel, library, in_int16)
         )
-        self._library, self._call = library, library.call
+        self.library, self._call = library, library.call
 
     def project(
         self, x: Tensor, kernel: Kernel, lora: LowRank | None, onto: Tensor | None = None
     ) -> Projected:
         assert isinstance(kernel, NativeKernel)
-        return Projected(*kernel.adapted(x, lora, onto))
+        return kernel.panels.product(x, onto, factors_of(lora))
 
     def project_back(self, grad: Tensor, kernel: Kernel, lora: LowRank | None) -> Projected:
         assert isinstance(kernel, NativeKernel)
-        return Projected(*kernel.adapted_back(grad, lora))
+        return kernel.transpose.product(grad, None, factors_of(lora, back=True))
 
     def factor_gradients(
         self, lora: LowRank, x: Tensor, low: Tensor, grad_low: Tensor, grad: Tensor
@@ -80,10 +78,7 @@ class NativeOperations(Operations):
         window: int | None,
         rows: Sequence[int] | None = None,
     ) -> Attention:
-        return NativeForestAttention(self._library, forest, queries, window, rows)
-
-    def over_replies(self, places: Places) -> ReplyAttention:
-        return NativeReplyAttention(self._library, places)
+        return NativeAttention(self.library, forest, queries, window, rows)
 
 
 def _norm_sizes(x: Tensor, weight: Tensor) -> tuple[Tensor, int, int, int]:

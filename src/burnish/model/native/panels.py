@@ -1,6 +1,5 @@
 """A frozen weight in the layout of products.c, in float32 or in int16."""
 
-import ctypes
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -10,15 +9,18 @@ from torch.nn import functional
 
 from burnish.model.low_rank import LowRank
 from burnish.model.native.library import Library
+from burnish.model.native.structs import Factors, Weight, address
+from burnish.model.operations import Projected
 
 _BLOCKS_AT_ONCE = 16  # of a weight that is being packed, since that makes several copies
 
 
-class _Weight(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("panels", "steps", "bias")),
-        *((name, ctypes.c_int64) for name in ("inputs", "outputs")),
-    )
+def factors_of(lora: LowRank | None, back: bool = False) -> Factors:
+    if lora is None:
+        return Factors()
+    down, up = (lora.b, lora.a) if back else (lora.a, lora.b)
+    addresses = map(address, (down, up, lora.bounds[int(back)]))
+    return Factors(*addresses, len(lora.parts), down.shape[0])
 
 
 class Panels:
@@ -35,9 +37,8 @@ class Panels:
         self._values = torch.empty(*grid, depth, panel, dtype=dtype)
         self._steps = torch.empty(*grid, panel) if in_int16 else None
         self._bias = bias
-        addresses = (None if x is None else x.data_ptr() for x in (self._values, self._steps, bias))
-        self._struct = _Weight(*addresses, inputs, outputs)
-        self._scratch_per_row = grid[1] * (2 * block + 4) if in_int16 else 0
+        self.struct = Weight(*map(address, (self._values, self._steps, bias)), inputs, outputs)
+        self.scratch_per_row = grid[1] * (2 * block + 4) if in_int16 else 0
 
     def fill(self, piece: Tensor, first_output: int = 0, first_input: int = 0) -> None:
         """From part of the weight, which starts at the edge of a panel and of a block."""
@@ -68,26 +69,16 @@ class Panels:
             left = self.outputs - first * self._library.panel_size
             yield values.flatten(0, 1).flatten(1)[:left, : self.inputs]
 
-    def product(
-        self,
-        x: Tensor,
-        addend: Tensor | None,
-        factors: tuple[Tensor, Tensor, Tensor] | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """`addend + x @ weight.T + bias + x @ down.T @ up`, and `x @ down.T`.
-
-        `factors` are `down`, `up` and the bounds of their parts.
-        """
-        rows = len(x)
-        assert x.dtype == torch.float32 and x.shape == (rows, self.inputs)
-        down, up, parts = factors or (None, None, None)
-        rank, count = (len(factors[0]), len(factors[2])) if factors else (0, 0)
-        out, low = torch.empty(rows, self.outputs), torch.empty(rows, rank) if factors else None
-        scratch = torch.empty(rows * self._scratch_per_row, dtype=torch.uint8)
+    def product(self, x: Tensor, addend: Tensor | None, factors: Factors) -> Projected:
+        """`addend + x @ weight.T + bias + low @ up`, where `low` is `x @ down.T`."""
+        rows, inputs = x.shape
+        assert x.dtype == torch.float32 and inputs == self.inputs
+        out, low = torch.empty(rows, self.outputs), torch.empty(rows, factors.rank)
+        scratch = torch.empty(rows * self.scratch_per_row, dtype=torch.uint8)
         addend = None if addend is None else addend.contiguous()
-        inputs = (self._struct, x.contiguous(), rows, addend, down, up, parts, count, rank)
-        self._library.call("product", out, low, *inputs, scratch)
-        return out, low
+        arguments = (self.struct, factors, x.contiguous(), rows, addend, scratch)
+        self._library.call("product", out, low, *arguments)
+        return Projected(out, low)
 
 
 class NativeKernel:
@@ -98,28 +89,20 @@ class NativeKernel:
     ) -> None:
         self._library, self._in_int16 = library, in_int16
         self._slab = _BLOCKS_AT_ONCE * library.block_size
-        self._panels = Panels(library, in_int16, len(weight), weight.shape[1], bias)
+        self.panels = Panels(library, in_int16, len(weight), weight.shape[1], bias)
         for first, slab in self._numbered(weight.split(self._slab)):
-            self._panels.fill(slab, first_output=first)
+            self.panels.fill(slab, first_output=first)
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        return self._panels.product(x, addend)[0]
+        return self.panels.product(x, addend, Factors()).result
 
     def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
-        return self._transpose.product(grad, addend)[0]
-
-    def adapted(
-        self, x: Tensor, lora: LowRank | None, addend: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        return self._panels.product(x, addend, lora and (lora.a, lora.b, lora.bounds[0]))
-
-    def adapted_back(self, grad: Tensor, lora: LowRank | None) -> tuple[Tensor, Tensor | None]:
-        return self._transpose.product(grad, None, lora and (lora.b, lora.a, lora.bounds[1]))
+        return self.transpose.product(grad, addend, Factors()).result
 
     @cached_property
-    def _transpose(self) -> Panels:
+    def transpose(self) -> Panels:
         """A model that only samples never pays for it."""
-        panels = self._panels
+        panels = self.panels
         transpose = Panels(self._library, self._in_int16, panels.inputs, panels.outputs, None)
         for first, slab in self._numbered(panels.slabs(self._slab)):
             transpose.fill(slab.T, first_input=first)

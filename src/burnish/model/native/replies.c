@@ -1,16 +1,8 @@
 // Attention while generating: each row's new token reads its prompt, and then its own reply.
+#include "kernels.h"
 #include "matrices.h"
 
 #define KEYS_AT_ONCE 64
-
-typedef struct {
-    float *at;  // [layer, keys or values, prompt or row, head, token, width]
-    Size layer, values, entry, head;
-} Cache;
-
-typedef struct {
-    int64_t prompt, prompt_length, length;
-} Row;
 
 typedef struct {
     const float *queries;  // [group, width]
@@ -18,12 +10,23 @@ typedef struct {
     Size group, width;
 } Softmax;
 
-static void read_keys(Softmax s, const float *keys, const float *values, Size first, Size stop) {
+// Memory is faster read in several places at once.
+static void fetch(const float *keys, const float *values, Size count) {
+    for (Size i = 0, half = count / 2; i < half; i += 16) {
+        __builtin_prefetch(keys + i, 0, 2);
+        __builtin_prefetch(values + i, 0, 2);
+        __builtin_prefetch(keys + half + i, 0, 2);
+        __builtin_prefetch(values + half + i, 0, 2);
+    }
+}
+
+static void read_keys(Softmax s, const float *keys, const float *values, Size first, Size stop,
+                      int is_cold) {
     const float scale = 1 / sqrtf(s.width);
     float scores[s.group][KEYS_AT_ONCE];
     for (; first < stop; first += KEYS_AT_ONCE) {
         Size count = least(KEYS_AT_ONCE, stop - first);
-        for (Size i = 0; i < count * s.width; i += 16) __builtin_prefetch(values + first * s.width + i, 0, 2);
+        if (is_cold) fetch(keys + first * s.width, values + first * s.width, count * s.width);
         dot_rows(*scores, KEYS_AT_ONCE, s.queries, s.width, keys + first * s.width, s.width, s.group,
                  s.width, count);
         for (Size query = 0; query < s.group; query++) {
@@ -45,30 +48,35 @@ static void read_keys(Softmax s, const float *keys, const float *values, Size fi
     }
 }
 
-// Appends each row's key and value to its cache. `heads` is [row, queries, keys and values, width].
-void attend_replies(float *mixed, const float *heads, const Cache *prompts, const Cache *replies,
-                    const Row *rows, Size count, Size kv_heads, Size group, Size width, Size layer,
-                    Size window) {
-    // The rows of a group come one after another, and find their prompt's keys in the cache.
-#pragma omp parallel for collapse(2) schedule(guided)
-    for (Size head = 0; head < kv_heads; head++)
-        for (Size index = 0; index < count; index++) {
-            Row row = rows[index];
-            const float *fresh = heads + index * (group + 2) * kv_heads * width;
-            const float *key = fresh + (group * kv_heads + head) * width;
-            float *prompt = prompts->at + layer * prompts->layer + row.prompt * prompts->entry + head * prompts->head;
-            float *reply = replies->at + layer * replies->layer + index * replies->entry + head * replies->head;
-            memcpy(reply + row.length * width, key, width * sizeof(float));
-            memcpy(reply + replies->values + row.length * width, key + kv_heads * width, width * sizeof(float));
+INLINE float *entry(const Cache *cache, Size layer, Size index, Size head) {
+    return cache->at + layer * cache->layer + index * cache->entry + head * cache->head;
+}
 
-            float peaks[group], totals[group], *sums = mixed + (index * kv_heads + head) * group * width;
+void attend_replies(float *mixed, const float *heads, const Batch *batch, Size layer, Size window) {
+    const Size kv_heads = batch->kv_heads, group = batch->group, width = batch->width;
+    const float *last_prompt = NULL;  // the rows of a group come together, and find it in the cache
+#pragma omp parallel for collapse(2) schedule(guided) firstprivate(last_prompt)
+    for (Size head = 0; head < kv_heads; head++)
+        for (Size index = 0; index < batch->count; index++) {
+            Row row = batch->rows[index];
+            const float *fresh = heads + row.node * (group + 2) * kv_heads * width;
+            const float *key = fresh + (group * kv_heads + head) * width;
+            const float *prompt = entry(&batch->prompts, layer, row.prompt, head);
+            float *keys = entry(&batch->replies, layer, index, head), *values = keys + batch->replies.values;
+            memcpy(keys + row.length * width, key, width * sizeof(float));
+            memcpy(values + row.length * width, key + kv_heads * width, width * sizeof(float));
+            if (!row.is_first) continue;
+
+            float peaks[group], totals[group], *sums = mixed + (row.node * kv_heads + head) * group * width;
             for (Size query = 0; query < group; query++) peaks[query] = -1e30f, totals[query] = 0;
             memset(sums, 0, group * width * sizeof(float));
             Softmax softmax = {fresh + head * group * width, sums, peaks, totals, group, width};
             Size oldest = window ? row.prompt_length + row.length + 1 - window : 0;
-            read_keys(softmax, prompt, prompt + prompts->values, most(0, oldest), row.prompt_length);
-            read_keys(softmax, reply, reply + replies->values, most(0, oldest - row.prompt_length), row.length + 1);
+            read_keys(softmax, prompt, prompt + batch->prompts.values, most(0, oldest), row.prompt_length,
+                      prompt != last_prompt);
+            read_keys(softmax, keys, values, most(0, oldest - row.prompt_length), row.length + 1, 1);
             for (Size query = 0; query < group; query++)
                 for (Size i = 0; i < width; i++) sums[query * width + i] /= totals[query];
+            last_prompt = prompt;
         }
 }

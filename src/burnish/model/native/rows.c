@@ -1,5 +1,5 @@
 // What is done to each token by itself: norms, rotations and gates, with their gradients.
-#include "vectors.h"
+#include "kernels.h"
 
 #define EACH_VECTOR(i, width) for (Size i = 0, left = width; left > 0; i += LANES, left -= LANES)
 
@@ -9,7 +9,6 @@ INLINE float inverse_rms(const float *x, Size width, float epsilon) {
     return 1 / sqrtf(total(squares) / width + epsilon);
 }
 
-// The rows of `weights` take turns.
 void norm(float *out, const float *xs, const float *weights, Size weight_rows, Size rows, Size width,
           float epsilon) {
 #pragma omp parallel for
@@ -40,7 +39,6 @@ void norm_back(float *out, const float *grads, const float *addend, const float 
     }
 }
 
-// In place. A row's heads lie side by side, and each is two halves.
 void rotate(float *x, Size stride, const float *cos, const float *sin, Size rows, Size heads,
             Size half, float direction) {
 #pragma omp parallel for

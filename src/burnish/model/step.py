@@ -1,20 +1,44 @@
-"""Attention while generating, in torch. Rows that share a prompt read it together."""
+"""A step of generation, in torch."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from burnish.model.attention import Attended
+from burnish.model.decoder import Decoder, FusedAdapter
 from burnish.model.reply_batch import Places
 
 
-class ReplyAttention(Protocol):
-    def __call__(self, layer: int, heads: Tensor) -> Tensor:
-        """Caches each row's key and value, and mixes. `heads` are as a block gives them."""
+class Step(Protocol):
+    def __call__(self, tokens: Tensor, positions: Tensor, places: Places) -> Tensor:
+        """Takes each node's token to its final hidden state, and caches its keys and values."""
 
 
-class GroupedAttention:
+@dataclass(frozen=True)
+class TorchStep:
+    decoder: Decoder
+    adapter: FusedAdapter
+
+    def __call__(self, tokens: Tensor, positions: Tensor, places: Places) -> Tensor:
+        attention = _Attention(places)
+        nodes, firsts = (
+            torch.tensor(x, device=tokens.device) for x in (places.nodes, places.firsts)
+        )
+
+        def attend(layer: int, heads: Tensor) -> Attended:
+            if len(firsts) == len(nodes):
+                return Attended(attention(layer, heads))
+            return Attended(attention(layer, heads.index_select(0, nodes)).index_select(0, firsts))
+
+        return self.decoder.forward(tokens, positions, self.adapter, attend)
+
+
+class _Attention:
+    """Rows that share a prompt read it together."""
+
     def __init__(self, places: Places) -> None:
         shape, rows, device = places.shape, places.rows, places.row_cache.device
         prompts, prompt_span, longest = map(max, zip(*rows, strict=True))

@@ -1,0 +1,59 @@
+// The kernels that a step of generation is made of. Each uses every thread.
+#pragma once
+#include "vectors.h"
+
+typedef struct {
+    const char *panels;  // [panel, block, input, column] floats, or [.., pair, column, 2] int16
+    const float *steps;  // [panel, block, column]; NULL for floats
+    const float *bias;
+    Size inputs, outputs;
+} Weight;
+
+typedef struct {
+    Size start, stop;
+} Span;
+
+// One of the layers that were fused. Outside their parts, the factors are zero.
+typedef struct {
+    Span ranks, inputs, outputs;
+} Part;
+
+typedef struct {
+    const float *down, *up;  // [rank, inputs] and [rank, outputs]
+    const Part *parts;
+    Size part_count, rank;
+} Factors;
+
+typedef struct {
+    float *at;  // [layer, keys or values, prompt or row, head, token, width]
+    Size layer, values, entry, head;
+} Cache;
+
+typedef struct {
+    int64_t prompt, prompt_length, length;
+    int64_t node, is_first;  // rows that have written the same tokens are computed as one node
+} Row;
+
+typedef struct {
+    Cache prompts, replies;
+    const Row *rows;
+    Size count, kv_heads, group, width;
+} Batch;
+
+// low = x @ down.T, and out = addend + x @ weight.T + bias + low @ up. `addend` may be `out`.
+// `scratch` has room for the codes and the steps of `x`.
+void product(float *out, float *low, const Weight *weight, const Factors *factors, const float *x,
+             Size rows, const float *addend, char *scratch);
+
+// The rows of `weights` take turns.
+void norm(float *out, const float *xs, const float *weights, Size weight_rows, Size rows, Size width,
+          float epsilon);
+
+// In place. A row's heads lie side by side, and each is two halves.
+void rotate(float *x, Size stride, const float *cos, const float *sin, Size rows, Size heads,
+            Size half, float direction);
+
+void gate(float *out, const float *gate_up, Size rows, Size width);
+
+// Appends each row's key and value to its cache. `heads` is [node, queries, keys and values, width].
+void attend_replies(float *mixed, const float *heads, const Batch *batch, Size layer, Size window);
