@@ -46,15 +46,18 @@ layers = st.lists(
 @given(st.sampled_from([1, 7, 9, 200]), st.integers(1, 420), layers, st.booleans(), st.booleans())
 def test_products_and_their_gradients(built, rows, inputs, layers, biased, in_int16):
     factors = [((noise(r, inputs), noise(n, r) / 9) if r else None, n) for r, n in layers]
-    lora, outputs = LowRank.fuse(factors, torch.float32), sum(n for _, n in layers)
+    outputs = sum(n for _, n in layers)
     weight, bias = noise(outputs, inputs), noise(outputs) if biased else None
     x, onto, grad = noise(rows, inputs), noise(rows, outputs), noise(rows, outputs) ** 3
 
     def results(do):
         kernel = do.kernel(weight, bias)
+        lora = LowRank(factors, torch.float32) if any(rank for rank, _ in layers) else None
         out, low = do.project(x, kernel, lora, onto)
         grad_x, grad_low = do.project_back(grad, kernel, lora)
-        learned = lora.split(*do.factor_gradients(lora, x, low, grad_low, grad)) if lora else ()
+        for _ in range(2 if lora else 0):
+            do.learn(lora, x, low, grad_low, grad)
+        learned = lora.take_gradients() if lora else ()
         return [out, grad_x, kernel.forward(x), *learned]
 
     for pair in zip(results(NativeOperations(built, in_int16)), results(TORCH), strict=True):

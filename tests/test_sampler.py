@@ -141,9 +141,9 @@ def test_a_late_request_joins_the_running_batch_and_leaves_first(tiny):
 def test_one_long_prompt_does_not_widen_the_cache_of_every_other(tiny, monkeypatch):
     sizes, advance = [], ReplyBatch.advance
 
-    def measured(batch):
+    def measured(batch, tokens):
         sizes.append(sum(c.shape[2] * c.shape[4] for c in (batch._prompt_cache, batch._row_cache)))
-        return advance(batch)
+        return advance(batch, tokens)
 
     monkeypatch.setattr(ReplyBatch, "advance", measured)
     rng, sampling = random.Random(0), Sampling(1.0, 16, stop_ids=tuple(range(1, 40)))

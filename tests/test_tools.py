@@ -80,7 +80,7 @@ class Saying:
         ids = [i for c in text for i in self.tokenizer.encode(c, add_special_tokens=False)]
         return Sample((*ids, self.tokenizer.convert_tokens_to_ids("<|im_end|>")))
 
-    def reset(self):
+    def reset(self, to_train=False):
         pass
 
 

@@ -208,8 +208,8 @@ class Loaded:
         template = ChatTemplate.load(source.folder, source.stop_ids())
         return cls(source, blueprint.shape, blueprint.load(placement), template, placement)
 
-    def compute(self, budget=4096, checkpointing=False, cache=100_000, sequences=64):
-        return Compute(self.placement, budget, checkpointing, cache, sequences, 0)
+    def compute(self, budget=4096, checkpointing=False, cache=100_000, sequences=64, kept=0):
+        return Compute(self.placement, budget, checkpointing, cache, sequences, 0, kept)
 
     def adapter(self, seed=0, rank=4, alpha=8, size=0.05):
         """An adapter that has moved, so that both of its factors have gradients."""

@@ -18,6 +18,14 @@ class Forest:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def parents(self) -> list[int | None]:
+        path: list[int] = []
+        parents: list[int | None] = []
+        for node, position in enumerate(self.positions):
+            parents.append(path[position - 1] if position else None)
+            path[position:] = [node]
+        return parents
+
     @classmethod
     def of(cls, sequences: Sequence[Ids]) -> "Forest":
         forest = cls([], [], [], [[] for _ in sequences])

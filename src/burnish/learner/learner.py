@@ -83,16 +83,11 @@ class Learner:
         count = sum(example.rollout.reply_tokens for example in examples)
         batches = [batch for _, batch in self.reader.micro_batches(examples)]
         totals = torch.zeros(4, device=self._model.device)
-        for batch, kept in zip(batches, self._most_uncertain(batches), strict=True):
-            self._on_progress()
-            reference = self._reference(batch)
-            targets = batch.targets(self._trainable, self._compute.activation_checkpointing)
-            targets = replace(targets, reference=reference, kept=kept)
-            losses = loss(targets)
-            (losses.sum() / count).backward()
-            mismatch = (targets.logprobs - targets.recorded).abs()
-            drift = mismatch * math.nan if reference is None else targets.drift
-            totals += torch.stack([losses, mismatch, targets.divergence, drift]).detach().sum(1)
+        # A second update of a step finds nothing of the sampler's: the first has used it up.
+        with self._model.differentiating(self._trainable, self.adapter, [b.asked for b in batches]):
+            for batch, kept in zip(batches, self._most_uncertain(batches), strict=True):
+                self._on_progress()
+                totals += self._differentiate(batch, kept, loss, count)
         forest_tokens = sum(len(batch.forest) for batch in batches)
         means = (totals / count).tolist()
         return Gradient(self.optimiser.gradient_norm(), count, forest_tokens, *means)
@@ -110,6 +105,19 @@ class Learner:
             gradient = error.args[0]
         self.optimiser.zero_grad()
         return gradient
+
+    def _differentiate(
+        self, batch: MicroBatch, kept: Tensor | None, loss: Loss, count: int
+    ) -> Tensor:
+        """Returns the sums of what a `Gradient` has the means of."""
+        reference = self._reference(batch)
+        targets = batch.targets(self._trainable, self._compute.activation_checkpointing)
+        targets = replace(targets, reference=reference, kept=kept)
+        losses = loss(targets)
+        (losses.sum() / count).backward()
+        mismatch = (targets.logprobs - targets.recorded).abs()
+        drift = mismatch * math.nan if reference is None else targets.drift
+        return torch.stack([losses, mismatch, targets.divergence, drift]).detach().sum(1)
 
     def _descend(
         self, first: Gradient, examples: Sequence[Example], loss: Loss, learning_rate: float

@@ -58,6 +58,7 @@ class MicroBatch:
             for node, teacher_node, draw in zip(nodes, teacher_nodes, drawn, strict=True)
         ]
         self._distinct = sorted(dict.fromkeys(predictions), key=lambda one: one[:2])
+        self.asked = (self.forest, sorted(set(nodes)))
         self._spread = _places(predictions, self._distinct, model.device)
 
     def read(

@@ -1,6 +1,7 @@
 """What sampler and learner may ask of a model. Attention and cached state stay behind it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from burnish.forest import Forest
 from burnish.model.lora import Adapter
+
+Asked = tuple[Forest, Sequence[int]]  # and the nodes whose hidden states will be asked for
 
 
 class Decoding(Protocol):
@@ -35,12 +38,21 @@ class Backend(Protocol):
     max_context: int
     shares_prefixes: bool  # if not, a forest costs as much as its leaves' whole sequences
 
+    def differentiating(
+        self, adapter: Adapter, snapshot: Adapter, wanted: Sequence[Asked]
+    ) -> AbstractContextManager[None]:
+        """Gradients of `hidden` under `adapter` have reached its weights when this ends.
+
+        What the sampler computed with `snapshot`, which has the same values, may be used once.
+        """
+
     def hidden(
         self, forest: Forest, at: Sequence[int], adapter: Adapter | None, checkpointing: bool
     ) -> Tensor:
-        """The final hidden states of the nodes `at` (ascending), differentiable in the adapter."""
+        """The final hidden states of the nodes `at` (ascending)."""
 
     def logits(self, hidden: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Logits, which may be overwritten, and what takes their gradient back to `hidden`."""
 
-    def decoding(self) -> Decoding: ...
+    def decoding(self, kept_tokens: int = 0) -> Decoding:
+        """It may keep the activations of so many prompt tokens, for `differentiating`."""

@@ -1,22 +1,21 @@
 """One layer of the tuned decoder. Its weights are frozen, so the backward pass is our own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from burnish.model.architecture import PROJECTIONS, Architecture
+from burnish.model.architecture import Architecture
 from burnish.model.attention import Attended
 from burnish.model.kernels import Kernel
-from burnish.model.low_rank import LowRank
+from burnish.model.low_rank import BlockLora
 from burnish.model.operations import Operations, Projected, Rotation
 
-BlockLora = Mapping[str, LowRank | None]  # by the names of PROJECTIONS
 # Mixes [token, the queries' then the keys' then the values' heads, width].
 Attend = Callable[[Tensor], Attended]
-# From the gradient of a block's result: those of its input, and of its adapted layers' factors.
-PullBack = Callable[[Tensor], tuple[Tensor, list[Tensor]]]
+# Takes the gradient of a result to that of its input, and adds to the adapter's on the way.
+PullBack = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,17 +37,16 @@ class Block:
         do, shape, kernels = self.operations, self.shape, self.projections
         epsilon, rotated = shape.norm_epsilon, slice(shape.heads + shape.kv_heads)
         lows: dict[str, Tensor | None] = {}
-        gradients: dict[str, list[Tensor]] = {}
 
         def normed(x: Tensor, weight: Tensor) -> Tensor:
             return do.norm(x, weight, epsilon).to(do.dtype)
 
         def project(name: str, x: Tensor, onto: Tensor | None = None) -> Tensor:
-            result, lows[name] = do.project(x, kernels[name], lora[name], onto)
+            result, lows[name] = do.project(x, kernels[name], lora.get(name), onto)
             return result
 
         qkv = project("qkv", normed(x, self.attention_norm)).float()
-        heads, raw = qkv.view(len(x), -1, shape.head_width), None
+        heads, raw = qkv.unflatten(1, (-1, shape.head_width)), None
         if self.qk_norm is not None:
             raw = heads[:, rotated].clone(memory_format=torch.contiguous_format)
             heads[:, rotated] = do.norm(raw, self.qk_norm, epsilon)
@@ -60,13 +58,13 @@ class Block:
         result = project("down", do.gate(gate_up), onto=middle)
 
         def back(name: str, grad: Tensor) -> Projected:
-            return do.project_back(grad, kernels[name], lora[name])
+            return do.project_back(grad, kernels[name], lora.get(name))
 
         def learn(name: str, x: Tensor, grad_low: Tensor | None, grad: Tensor) -> None:
-            if (own := lora[name]) and (low := lows[name]) is not None and grad_low is not None:
-                gradients[name] = [*own.split(*do.factor_gradients(own, x, low, grad_low, grad))]
+            if name in lora and (low := lows[name]) is not None and grad_low is not None:
+                do.learn(lora[name], x, low, grad_low, grad)
 
-        def pull_back(grad: Tensor) -> tuple[Tensor, list[Tensor]]:
+        def pull_back(grad: Tensor) -> Tensor:
             grad_gated, grad_low = back("down", grad)
             grad_gate_up, gated = do.gate_back(grad_gated, gate_up)
             learn("down", gated, grad_low, grad)
@@ -77,7 +75,7 @@ class Block:
             grad_mixed, grad_low = back("out", grad)
             learn("out", mixed, grad_low, grad)
             assert attend_back
-            grad_heads = attend_back(grad_mixed.view(len(mixed), -1, shape.head_width))
+            grad_heads = attend_back(grad_mixed.unflatten(1, (-1, shape.head_width)))
             do.rotate(grad_heads[:, rotated], rotation, direction=-1.0)
             if self.qk_norm is not None and raw is not None:
                 grad_qk = grad_heads[:, rotated].contiguous()
@@ -86,7 +84,6 @@ class Block:
             learn("qkv", normed(x, self.attention_norm), grad_low, grad_heads.flatten(1))
             if rows is not None:
                 grad = torch.zeros_like(x).index_copy_(0, rows, grad)
-            grad = do.norm_back(grad_normed, x, self.attention_norm, epsilon, onto=grad)
-            return grad, [one for name in PROJECTIONS for one in gradients.get(name, ())]
+            return do.norm_back(grad_normed, x, self.attention_norm, epsilon, onto=grad)
 
         return result, pull_back

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,36 +10,16 @@ from torch.nn import functional
 
 from burnish.model.architecture import PROJECTIONS, Architecture
 from burnish.model.attention import Attended
-from burnish.model.block import Block, BlockLora, PullBack
+from burnish.model.block import Block, PullBack
 from burnish.model.kernels import Kernel, Plain
 from burnish.model.lora import Adapter
-from burnish.model.low_rank import Factors, LowRank
+from burnish.model.low_rank import FusedAdapter
 from burnish.model.operations import Operations, Rotation
 from burnish.model.quantisation import Quantised
 from burnish.model.weights import Weights
 
 AttendInLayer = Callable[[int, Tensor], Attended]
-_Run = Callable[[Tensor], tuple[Tensor, PullBack]]
-
-
-class FusedAdapter:
-    """An adapter in the layout and dtype that the blocks read."""
-
-    def __init__(self, adapter: Adapter | None, shape: Architecture, dtype: torch.dtype) -> None:
-        self.factors: list[Tensor] = []  # in the order in which the blocks give their gradients
-
-        def with_outputs(index: int, layer: str) -> tuple[Factors | None, int]:
-            factors = adapter and adapter.factors(f"model.layers.{index}.{layer}")
-            self.factors += factors or ()
-            return factors, shape.block_shapes[layer][0]
-
-        self.blocks: list[BlockLora] = [
-            {
-                name: LowRank.fuse([with_outputs(index, layer) for layer in layers], dtype)
-                for name, layers in PROJECTIONS.items()
-            }
-            for index in range(shape.layers)
-        ]
+Keep = Literal["nothing", "inputs", "activations"]  # of each block, for a backward pass
 
 
 class Decoder:
@@ -84,27 +64,34 @@ class Decoder:
         adapter: FusedAdapter,
         attend: AttendInLayer,
         wanted: Tensor | None = None,
-        checkpointing: bool = False,
-    ) -> Tensor:
-        """Final hidden states. The last layer queries for, and returns, only the `wanted` rows."""
-        x, rotation = self.embed(tokens), self.rotation(positions)
-        runs = [
-            partial(
+        keep: Keep = "nothing",
+    ) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """Final hidden states, and what takes their gradient back to the adapter, once.
+
+        The last layer queries for, and returns, only the `wanted` rows.
+        """
+        x, rotation, tape = self.embed(tokens), self.rotation(positions), list[PullBack]()
+        for index, (block, lora) in enumerate(zip(self.blocks, adapter.blocks, strict=True)):
+            run = partial(
                 block.forward,
                 lora=lora,
                 rotation=rotation,
                 attend=partial(attend, index),
                 rows=wanted if block is self.blocks[-1] else None,
             )
-            for index, (block, lora) in enumerate(zip(self.blocks, adapter.blocks, strict=True))
-        ]
-        if torch.is_grad_enabled() and any(factor.requires_grad for factor in adapter.factors):
-            stages = [partial(_checkpointed, run) if checkpointing else run for run in runs]
-            hidden: Tensor = _Chain.apply(x, [*stages, self.finish], *adapter.factors)
-            return hidden
-        for run in runs:
-            x = run(x)[0]
-        return self.finish(x)[0]
+            if keep == "activations":
+                x, pull_back = run(x)
+                tape.append(pull_back)
+            else:
+                tape += [partial(_run_again, run, x)] if keep == "inputs" else []
+                x = run(x)[0]
+
+        def backward(grad: Tensor) -> None:
+            grad = self.operations.norm_back(grad, x, self._final_norm, self.shape.norm_epsilon)
+            while tape:  # each block's activations go as soon as they are used
+                grad = tape.pop()(grad)
+
+        return self.finish(x), backward
 
     def embed(self, tokens: Tensor) -> Tensor:
         return functional.embedding(tokens, self._embedding).float()
@@ -112,9 +99,8 @@ class Decoder:
     def rotation(self, positions: Tensor) -> Rotation:
         return Rotation.at(positions, self._frequencies, self.shape.rope_scale)
 
-    def finish(self, x: Tensor) -> tuple[Tensor, PullBack]:
-        do, norm = self.operations, (x, self._final_norm, self.shape.norm_epsilon)
-        return do.norm(*norm).to(self.dtype), lambda grad: (do.norm_back(grad, *norm), [])
+    def finish(self, x: Tensor) -> Tensor:
+        return self.operations.norm(x, self._final_norm, self.shape.norm_epsilon).to(self.dtype)
 
     def _load_norm(self, weights: Weights, name: str, width: int) -> Tensor:
         return weights.take(f"{name}.weight", width).to(self.device, torch.float32)
@@ -156,26 +142,5 @@ class Decoder:
         )
 
 
-class _Chain(torch.autograd.Function):
-    """Shows autograd the whole decoder as one operation on the adapter's factors."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, stages: Sequence[_Run], *factors: Tensor) -> Tensor:
-        ctx.pull_backs = []
-        for stage in stages:
-            x, pull_back = stage(x)
-            ctx.pull_backs.append(pull_back)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients: list[Tensor] = []
-        grad = grad.contiguous()
-        while ctx.pull_backs:  # each block's activations go as soon as they are used
-            grad, own = ctx.pull_backs.pop()(grad)
-            gradients = own + gradients
-        return None, None, *gradients
-
-
-def _checkpointed(run: _Run, x: Tensor) -> tuple[Tensor, PullBack]:
-    return run(x)[0], lambda grad: run(x)[1](grad)
+def _run_again(run: Callable[[Tensor], tuple[Tensor, PullBack]], x: Tensor, grad: Tensor) -> Tensor:
+    return run(x)[1](grad)

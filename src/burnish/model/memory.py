@@ -14,6 +14,7 @@ from burnish.model.placement import DTYPES_OF, Placement
 from burnish.model.quantisation import bytes_per_weight
 
 _MIN_TOKEN_BUDGET = 256
+_KEPT_BUDGETS = 2
 _WORKSPACE_BYTES = 300_000_000  # a chunk of logits, and the libraries' scratch space
 _VISION_WORKSPACE_BYTES = 1_000_000_000  # a vision tower's pass over one prompt's images
 # What a recurrent layer keeps of a token for the backward pass, and of a row while sampling.
@@ -34,6 +35,7 @@ class Compute:
     cache_tokens: int
     max_sequences: int
     estimated_bytes: int
+    kept_tokens: int = 0  # of prompts, whose activations the sampler leaves to the learner
 
 
 def plan_compute(
@@ -42,6 +44,7 @@ def plan_compute(
     longest: int,
     trained: int | None,
     beside: Blueprint | None = None,
+    on_policy: bool = False,
 ) -> Compute:
     """The fastest settings that fit.
 
@@ -62,18 +65,20 @@ def plan_compute(
         per_cached_token = _cache_bytes_per_token(shape, placement)
         per_row = longest * per_cached_token + _state_bytes_per_row(shape)
         for budget, checkpointing in _learner_settings(wanted, _TOKEN_BUDGET[kind]):
-            tokens = max(budget, longest) if trained else budget
+            keeps = on_policy and not checkpointing and model.backend == "tuned"
+            kept = _KEPT_BUDGETS * budget * keeps
+            tokens = max(budget, longest) + kept if trained else budget
             per_token = _activation_bytes(shape, placement, checkpointing or not trained, longest)
             per_token += _activation_bytes(beside.shape, placement, True, longest) if beside else 0
             needs.append(held + max(tokens * per_token, per_row, _loading_bytes(model, placement)))
             if needs[-1] <= free:
-                spare = (free - held) // 2
+                spare = (free - held - kept * per_token) // 2
                 cache = min(_MAX_CACHE_TOKENS[kind], spare // per_cached_token)
                 sequences = _MAX_SEQUENCES[kind]
                 # There, every row holds its own copy of its prompt.
                 while isinstance(shape, Outline) and sequences > max(1, spare // per_row):
                     sequences //= 2
-                return Compute(placement, budget, checkpointing, cache, sequences, needs[-1])
+                return Compute(placement, budget, checkpointing, cache, sequences, needs[-1], kept)
     if min(helds) < free:
         mend = "Lower max_context_tokens or max_completion_tokens, or use a smaller model."
     elif model.quantization != "4bit":

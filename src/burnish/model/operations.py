@@ -55,11 +55,11 @@ class Operations:
         low = functional.linear(grad, lora.b) if lora else None
         return Projected(kernel.backward(grad, low @ lora.a if lora else None), low)
 
-    def factor_gradients(
-        self, lora: LowRank, x: Tensor, low: Tensor, grad_low: Tensor, grad: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Of `lora.a` and `lora.b`. What lies outside its parts means nothing."""
-        return grad_low.T @ x, low.T @ grad.to(self.dtype)
+    def learn(self, lora: LowRank, x: Tensor, low: Tensor, grad_low: Tensor, grad: Tensor) -> None:
+        """Adds one projection's share to the gradients of its factors."""
+        a, b = lora.gradients
+        a += grad_low.T @ x
+        b += low.T @ grad.to(self.dtype)
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """RMSNorm along the last dimension."""

@@ -49,12 +49,12 @@ class ReplyBatch:
     def add(
         self, pool: Tensor, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int
     ) -> None:
-        """`pool` is [layer, keys or values, slot, head, width]. A group is (slots, rows)."""
+        """`pool` is a `Pool`'s table. A group is (slots, rows)."""
         lengths = [prompt.length for prompt in self._prompts] + [len(slots) for slots, _ in groups]
         self._prompt_cache = fitted(self._prompt_cache, {2: len(lengths), 4: max(1, *lengths)})
         for slots, rows in groups:
             place = self._prompt_cache[:, :, len(self._prompts), :, : len(slots)]
-            place.copy_(pool[:, :, list(slots)].transpose(2, 3))
+            place.copy_(pool[:, list(slots)].unflatten(2, (2, -1)).movedim(1, 3))
             self._prompts.append(_Prompt(len(slots)))
             self._rows += [_Row(self._prompts[-1]) for _ in range(rows)]
         # Growing is a copy, so short replies get all their room at once.

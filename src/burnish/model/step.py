@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from burnish.model.attention import Attended
-from burnish.model.decoder import Decoder, FusedAdapter
+from burnish.model.decoder import Decoder
+from burnish.model.low_rank import FusedAdapter
 from burnish.model.reply_batch import Places
 
 
@@ -33,7 +34,7 @@ class TorchStep:
                 return Attended(attention(layer, heads))
             return Attended(attention(layer, heads.index_select(0, nodes)).index_select(0, firsts))
 
-        return self.decoder.forward(tokens, positions, self.adapter, attend)
+        return self.decoder.forward(tokens, positions, self.adapter, attend)[0]
 
 
 class _Attention:

@@ -57,16 +57,16 @@ class LocalSampler:
             generation.abandoned = True
             del self._waiters[generation]
 
-    def reset(self) -> None:
+    def reset(self, to_train: bool = False) -> None:
         if self._waiters:
             self._prefixes = PrefixCache(self._compute.cache_tokens)
         else:
-            self._start_afresh()
+            self._start_afresh(self._compute.kept_tokens if to_train else 0)
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, kept_tokens: int = 0) -> None:
         self._scheduler = Scheduler(self._compute.max_sequences, self._compute.cache_tokens)
         self._prefixes = PrefixCache(self._compute.cache_tokens)
-        self._decoding = self._model.decoding()
+        self._decoding = self._model.decoding(kept_tokens)
 
     def _check(self, request: Request) -> None:
         prompt, model = with_placeholders(request.prompt), self._model

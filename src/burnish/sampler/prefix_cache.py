@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from itertools import pairwise
 
 from burnish.forest import Forest
 
@@ -22,10 +21,7 @@ class PrefixCache:
 
     def place(self, forest: Forest, adapter_key: Hashable) -> tuple[list[int], list[int]]:
         """A slot for every node, and the nodes whose slots are yet to be filled."""
-        parents: list[int | None] = [None] * len(forest)
-        for path in forest.paths:
-            for parent, child in pairwise(path):
-                parents[child] = parent
+        parents = forest.parents()
         slots: dict[int, int] = {}
 
         def edge(node: int) -> _Edge:

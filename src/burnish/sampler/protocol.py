@@ -27,5 +27,8 @@ class Sampler(Protocol):
     ) -> Sample:
         """`on_token` gets each token but one that completes a stop sequence."""
 
-    def reset(self) -> None:
-        """Forgets cached prefixes, so that what follows does not depend on what came before."""
+    def reset(self, to_train: bool = False) -> None:
+        """Forgets cached prefixes, so that what follows does not depend on what came before.
+
+        `to_train` says that the next update will be on what follows.
+        """

@@ -53,7 +53,9 @@ async def make_plan(
     )
     longest = _longest(config, train, dev, context, turns)
     beside = teacher.own_weights if teacher else None
-    compute = plan_compute(model, config.compute, longest, numbers, beside)
+    compute = plan_compute(
+        model, config.compute, longest, numbers, beside, config.algorithm != "sft"
+    )
     if source.commit is None:
         source.weight_files()  # in a folder, finding them costs nothing
     schedule = _schedule(job, train, settings, start)

@@ -37,6 +37,7 @@ class Player:
     max_episode_tokens: int | None = None
     per_turn: bool = False  # whether Reward.per_turn is trained on
     on_episode: Callable[[], None] = lambda: None
+    to_train: bool = False  # whether the next update is on what it plays
 
 
 class StartingGate:
@@ -157,6 +158,7 @@ async def play(
             gate.arrive(place)
             player.on_episode()
 
+    player.sampler.reset(player.to_train)
     episodes = [asyncio.create_task(episode(place)) for place in range(len(tasks) * group_size)]
     try:
         rollouts = await asyncio.gather(*episodes)

@@ -234,7 +234,9 @@ class _Worker:
 
     def _feed(self) -> Feed:
         plan, train = self._plan, self._plan.config.train
-        player = replace(self._player, per_turn=train.credit_assignment == "per_turn")
+        player = replace(
+            self._player, per_turn=train.credit_assignment == "per_turn", to_train=True
+        )
         common = (plan.train.problems, self._curriculum, player)
         if plan.config.algorithm == "sft":
             return GoldFeed(*common)

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import torch
 from torch import Tensor
 
 from burnish.errors import InputError, shorten
 from burnish.forest import Forest
+from burnish.model.backend import Asked
 from burnish.model.general.adapting import Adapting
 from burnish.model.general.building import build, not_causal
 from burnish.model.general.decoding import CachedDecoding, UncachedDecoding
@@ -64,6 +65,11 @@ class GeneralModel:
             slow = "Sampling will be slow: it reads the whole context again for each token."
             print(f"The cache of {source.id} cannot be batched. {slow}", file=sys.stderr)
 
+    def differentiating(
+        self, adapter: Adapter, snapshot: Adapter, wanted: Sequence[Asked]
+    ) -> nullcontext[None]:
+        return nullcontext()
+
     def hidden(
         self, forest: Forest, at: Sequence[int], adapter: Adapter | None, checkpointing: bool
     ) -> Tensor:
@@ -86,7 +92,7 @@ class GeneralModel:
 
         return logits.detach().clone(), pull_back
 
-    def decoding(self) -> UncachedDecoding:
+    def decoding(self, kept_tokens: int = 0) -> UncachedDecoding:
         return (CachedDecoding if self.caches else UncachedDecoding)(self._network, self._adapting)
 
     @torch.no_grad()

@@ -33,17 +33,12 @@ class NativeOperations(Operations):
         assert isinstance(kernel, NativeKernel)
         return kernel.transpose.product(grad, None, factors_of(lora, back=True))
 
-    def factor_gradients(
-        self, lora: LowRank, x: Tensor, low: Tensor, grad_low: Tensor, grad: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        def gradient(narrow: Tensor, wide: Tensor, parts: Tensor) -> Tensor:
-            (rows, rank), width = narrow.shape, wide.shape[1]
-            out, inputs = torch.empty(rank, width), (narrow, rank, wide.contiguous(), width, rows)
-            self._call("factor_gradient", out, *inputs, parts, len(parts))
-            return out
-
-        forward, back = lora.bounds
-        return gradient(grad_low, x, back), gradient(low, grad, forward)
+    def learn(self, lora: LowRank, x: Tensor, low: Tensor, grad_low: Tensor, grad: Tensor) -> None:
+        (a, b), (forward, back) = lora.gradients, lora.bounds
+        for total, narrow, wide, parts in (a, grad_low, x, back), (b, low, grad, forward):
+            (rank, width), rows = total.shape, wide.shape[0]
+            inputs = (narrow, rank, wide.contiguous(), width, rows, parts, len(lora.parts))
+            self._call("add_factor_gradient", total, *inputs)
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         out = torch.empty(x.shape)

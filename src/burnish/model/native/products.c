@@ -193,8 +193,8 @@ void product(float *out, float *low, const Weight *weight, const Factors *factor
     }
 }
 
-// The gradient of the factor that led from `low` to the parts' outputs: low.T @ grad, within them.
-void factor_gradient(float *out, const float *low, Size rank, const float *grad, Size width,
+// out += low.T @ grad, within the parts.
+void add_factor_gradient(float *out, const float *low, Size rank, const float *grad, Size width,
                      Size rows, const Part *parts, Size part_count) {
     const Size stripe = 4 * TILE_COLUMNS, rows_at_once = 32;  // long enough to be prefetched
 #pragma omp parallel for schedule(dynamic)
@@ -203,7 +203,7 @@ void factor_gradient(float *out, const float *low, Size rank, const float *grad,
         Span ranks = ranks_that_reach(column, columns, parts, part_count);
         for (Size first = 0; ranks.start < ranks.stop && first < rows; first += rows_at_once) {
             float *corner = out + ranks.start * width + column;
-            multiply(corner, width, first ? corner : NULL,
+            multiply(corner, width, corner,
                      (Strided){low + first * rank + ranks.start, 1, rank},
                      grad + first * width + column, width, ranks.stop - ranks.start,
                      least(rows_at_once, rows - first), columns);

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from burnish.model.architecture import PROJECTIONS
-from burnish.model.decoder import Decoder, FusedAdapter
+from burnish.model.decoder import Decoder
+from burnish.model.low_rank import FusedAdapter
 from burnish.model.native import structs
 from burnish.model.native.library import Library
 from burnish.model.native.panels import NativeKernel, factors_of
@@ -21,7 +22,7 @@ class NativeStep:
         )
         for struct, block, lora, window in layers:
             for index, name in enumerate(PROJECTIONS):
-                kernel, factors = block.projections[name], factors_of(lora[name])
+                kernel, factors = block.projections[name], factors_of(lora.get(name))
                 assert isinstance(kernel, NativeKernel)
                 panels = kernel.panels
                 struct.weights[index], struct.factors[index] = panels.struct, factors
@@ -44,4 +45,4 @@ class NativeStep:
         x, room = decoder.embed(tokens), torch.empty(4, len(tokens), self._widest)
         arguments = (self._blocks, shape.layers, batch, *decoder.rotation(positions), room)
         self._library.call("step", x, len(x), *arguments, self._widest, float(shape.norm_epsilon))
-        return decoder.finish(x)[0]
+        return decoder.finish(x)

@@ -1,0 +1,101 @@
+"""A pass over some nodes of a forest. Their other ancestors are read from a pool."""
+
+from bisect import bisect
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from burnish.forest import Forest
+from burnish.model.attention import AttendBack, Attended
+from burnish.model.decoder import Decoder, Keep
+from burnish.model.low_rank import FusedAdapter
+from burnish.model.reply_batch import fitted
+
+
+class Pool:
+    """Prompt tokens in numbered slots, as [layer, slot, keys' then values' heads, width]."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        shape = decoder.shape
+        empty = (shape.layers, 0, 2 * shape.kv_heads, shape.head_width)
+        self.table = torch.zeros(empty, device=decoder.device)
+
+    def reserve(self, slots: int) -> None:
+        self.table = fitted(self.table, {1: slots})
+
+    @cached_property
+    @torch.inference_mode(False)
+    def gradient(self) -> Tensor:
+        return torch.zeros_like(self.table)
+
+
+class ForestPass:
+    def __init__(
+        self,
+        decoder: Decoder,
+        forest: Forest,
+        fresh: Sequence[int],
+        at: Sequence[int],
+        pool: Pool,
+        slots: Sequence[int],
+    ) -> None:
+        """Computes the `fresh` nodes, for the hidden states `at` some of them. Both ascend.
+
+        With none, it computes them into their `slots`, where their other ancestors already are.
+        """
+        self._decoder, self.pool, self._fills_slots = decoder, pool, not at
+        known = _other_ancestors(forest, fresh)
+        rows = [0] * len(forest)
+        for row, node in enumerate([*known, *fresh]):
+            rows[node] = row
+
+        def tensor(values: Sequence[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int64, device=decoder.device)
+
+        self._tokens = tensor([forest.tokens[node] for node in fresh])
+        self._positions = tensor([forest.positions[node] for node in fresh])
+        self._wanted = tensor([rows[node] - len(known) for node in at])
+        self._read = tensor([slots[node] for node in known])
+        self._filled = tensor([slots[node] for node in fresh] if self._fills_slots else [])
+        over, (*inner, last) = decoder.operations.over_forest, decoder.shape.windows
+        everywhere = {window: over(forest, fresh, window, rows) for window in set(inner)}
+        self._attention = [everywhere[window] for window in inner]
+        self._attention += [over(forest, at, last, rows) if at else _no_queries]
+
+    def run(self, adapter: FusedAdapter, keep: Keep) -> tuple[Tensor, Callable[[Tensor], None]]:
+        inputs = (self._tokens, self._positions, adapter, self._attend, self._wanted)
+        return self._decoder.forward(*inputs, keep)
+
+    def _attend(self, layer: int, heads: Tensor) -> Attended:
+        shape, known = self._decoder.shape, len(self._read)
+        queries, table = heads[:, : shape.heads], heads[:, shape.heads :]
+        if self._fills_slots:
+            self.pool.table[layer].index_copy_(0, self._filled, table)
+        if known:
+            table = torch.cat([self.pool.table[layer].index_select(0, self._read), table])
+        is_last = layer == shape.layers - 1
+        asking = queries[self._wanted] if is_last else queries
+        mixed, attend_back = self._attention[layer](asking, *table.chunk(2, dim=1))
+
+        def pull_back(grad: Tensor) -> Tensor:
+            grad_queries, grad_table = attend_back(grad)
+            if is_last:
+                grad_queries = torch.zeros_like(queries).index_copy_(0, self._wanted, grad_queries)
+            if known:
+                self.pool.gradient[layer].index_add_(0, self._read, grad_table[:known])
+            if self._fills_slots:
+                grad_table[known:] += self.pool.gradient[layer].index_select(0, self._filled)
+            return torch.cat([grad_queries, grad_table[known:]], dim=1)
+
+        return Attended(mixed, pull_back)
+
+
+def _other_ancestors(forest: Forest, nodes: Sequence[int]) -> list[int]:
+    others = sorted(set(range(nodes[-1])).difference(nodes))
+    return [other for other in others if nodes[bisect(nodes, other)] < forest.ends[other]]
+
+
+def _no_queries(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, AttendBack]:
+    return queries, lambda grad: (queries, torch.cat([keys, values], dim=1).zero_())
