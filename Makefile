@@ -19,7 +19,7 @@ lint: .venv/.installed
 
 bench: .venv/.installed
 	$(INSTALL) --editable '.[bench]'
-	$(BIN)/python benchmarks/grpo_step.py
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Burnish needs Python 3.11 or later: make PYTHON=python3.12 ...")'
