@@ -36,11 +36,13 @@ def product_speeds(shape, device: str) -> dict[tuple[str, str], float]:
     """The most operations a second of each kernel and dtype, on a block's largest matrix."""
     import torch
 
+    from burnish.model.hardware import keep_freed_memory
     from burnish.model.placement import DTYPES_OF, Placement
 
     def product(kernel, x: torch.Tensor) -> None:
         kernel.forward(x)[0, 0].item()
 
+    keep_freed_memory()
     speeds, rows = {}, 256 if device == "cpu" else 16_384
     for placement in (Placement(device, d, k) for k, own in DTYPES_OF.items() for d in own):
         if not placement.obstacle():

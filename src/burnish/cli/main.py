@@ -1,5 +1,6 @@
 """The `burnish` command. Each subcommand imports what it needs, so that the others start fast."""
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -93,4 +94,5 @@ def main() -> None:
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, _interrupt)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    gc.set_threshold(100_000)  # or collections take a fifth of the time that torch takes to import
     app(prog_name="burnish")

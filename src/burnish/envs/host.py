@@ -1,6 +1,5 @@
 """Where an environment runs: in workers if it has code of its own, or else in this process."""
 
-import asyncio
 import copy
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,7 +14,7 @@ from burnish.envs.loaded import Contents
 from burnish.envs.loader import Spec, load_environment
 from burnish.envs.respondent import Respondent
 from burnish.envs.workers.pool import WorkerPool
-from burnish.errors import InputError
+from burnish.errors import InputError, Unscored
 from burnish.images.sight import seeing
 from burnish.types import Environment, Reply, Task
 
@@ -39,7 +38,7 @@ class LocalHost:
                 return await respondent.answer(question)
             except Exception as error:
                 raised.append(error)
-                raise asyncio.CancelledError from None
+                raise Unscored from None  # ends the episode, without the cost of a traceback
 
         # A copy, so that code which edits its task cannot disturb the rest of the group.
         ending = await run_episode(self._environment, copy.deepcopy(task), ask)

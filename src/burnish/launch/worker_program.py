@@ -1,12 +1,14 @@
 """The program that a supervisor starts for each attempt."""
 
 import faulthandler
+import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from burnish.launch.child import receive, send
@@ -22,8 +24,12 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     guardian = _start_guardian()  # noqa: F841 (held, so that Python does not warn of it)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    gc.disable()  # importing torch makes a million objects, and no garbage
     from burnish.training.attempt import make_attempt
 
+    import_module("torch._dynamo")  # transformers and the optimiser would, when we are waited for
+    gc.freeze()
+    gc.enable()
     channel = socket.socket(fileno=descriptor)
     orders, _ = receive(channel)
     if orders is None:

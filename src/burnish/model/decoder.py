@@ -111,11 +111,12 @@ class Decoder:
         shape = self.shape
 
         def stacked(layers: Sequence[str], kind: str, dimensions: int) -> Tensor:
-            parts = [
-                weights.take(f"{prefix}{layer}.{kind}", *shape.block_shapes[layer][:dimensions])
-                for layer in layers
-            ]
-            return torch.cat(parts).to(self.device, self.dtype)
+            sizes = [shape.block_shapes[layer][:dimensions] for layer in layers]
+            rows = [size[0] for size in sizes]
+            whole = torch.empty(sum(rows), *sizes[0][1:], device=self.device, dtype=self.dtype)
+            for layer, size, part in zip(layers, sizes, whole.split(rows), strict=True):
+                part.copy_(weights.take(f"{prefix}{layer}.{kind}", *size))
+            return whole
 
         def per_head(name: str, heads: int) -> Tensor:
             norm = self._load_norm(weights, f"{prefix}self_attn.{name}", shape.head_width)

@@ -40,8 +40,8 @@ class TunedDecoding:
         self._use(adapter)
         places, device = self._batch.advance(tokens), self._decoder.device
         fed = [(tokens[row], sum(places.rows[row][1:])) for row in places.firsts]
-        hidden = self._step(*torch.tensor(fed, device=device).unbind(1), places)
-        logits = self._decoder.head.forward(hidden)
+        distinct, positions = torch.tensor(fed, device=device).unbind(1)
+        logits = self._decoder.head.forward(self._step(distinct, positions, places))
         return logits if len(logits) == len(tokens) else logits[places.nodes]
 
     def keep(self, rows: Sequence[int]) -> None:

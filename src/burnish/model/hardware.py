@@ -69,13 +69,15 @@ def rank_placements(
             f"This machine's {device} cannot run dtype {dtype!r} with kernel {kernel!r}: "
             f"{nearest.obstacle()}.",
             key="compute.dtype" if kernel == "auto" else "compute.kernel",
-            mend="Set both to 'auto'.",
+            mend="Set both to 'auto'. To resume a run, set both to values that this machine has.",
         )
     if len(allowed) == 1 or least_bytes > free_memory(device):
         return allowed
-    return sorted(
-        allowed, key=lambda one: _HANDICAPS[one.dtype] / operations_per_second(shape, one)
-    )
+
+    def cost(placement: Placement) -> float:
+        return _HANDICAPS[placement.dtype] / operations_per_second(shape, placement)
+
+    return sorted(allowed, key=cost)
 
 
 def operations_per_second(shape: Shape, placement: Placement) -> float:
@@ -110,6 +112,7 @@ def _cached_seconds(placement: Placement, shape: tuple[int, int]) -> float:
 def _measure(placement: Placement, shape: tuple[int, int]) -> float:
     """Times one product for a step's mix: tokens sampled 32 at a time, then trained together."""
     device = torch.device(placement.device)
+    keep_freed_memory()
 
     def filled(*size: int) -> torch.Tensor:
         return torch.full(size, 0.01, device=device, dtype=placement.torch_dtype)

@@ -45,15 +45,20 @@ class Operations:
         self, x: Tensor, kernel: Kernel, lora: LowRank | None, onto: Tensor | None = None
     ) -> Projected:
         """A frozen layer plus its adapter, which is never merged: rounding would erase it."""
-        low = functional.linear(x, lora.a) if lora else None
-        result = kernel.forward(x, low @ lora.b if lora else None)
+        low = addend = None
+        if lora:
+            low = functional.linear(x, lora.a)
+            addend = low @ lora.b
+        result = kernel.forward(x, addend)
         return Projected(result if onto is None else onto + result, low)
 
     def project_back(self, grad: Tensor, kernel: Kernel, lora: LowRank | None) -> Projected:
         """The gradients of `project`'s input, and of its `low`."""
         grad = grad.to(self.dtype)
-        low = functional.linear(grad, lora.b) if lora else None
-        return Projected(kernel.backward(grad, low @ lora.a if lora else None), low)
+        if lora is None:
+            return Projected(kernel.backward(grad), None)
+        low = functional.linear(grad, lora.b)
+        return Projected(kernel.backward(grad, low @ lora.a), low)
 
     def learn(self, lora: LowRank, x: Tensor, low: Tensor, grad_low: Tensor, grad: Tensor) -> None:
         """Adds one projection's share to the gradients of its factors."""

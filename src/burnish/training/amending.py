@@ -20,6 +20,7 @@ SAMPLER_LIMITS = ("cache_tokens", "max_sequences")
 LENGTH_KEYS = ("train.max_steps", "train.epochs")
 _FREE_KEYS = (
     *("compute.token_budget", "compute.activation_checkpointing", "compute.price_per_hour"),
+    *("compute.dtype", "compute.kernel"),  # the machine that resumes a run may lack them
     *("environment.timeout_seconds", "environment.workers", "environment.max_check_calls"),
     *("environment.pip", "environment.secrets"),
     *("train.save_every", "train.save_at_steps", "train.keep_checkpoints", "train.teacher_url"),
@@ -87,7 +88,7 @@ def amended(run: RunFolder, manifest: Record, config: Config, root: Path) -> Rec
         elif section == "environments":
             member, _, name = name.partition(".")
             settings[section][member][name] = value[member][name]
-        elif section != "compute" or value[name] is not None or name == "price_per_hour":
+        elif section != "compute" or value[name] not in (None, "auto") or name == "price_per_hour":
             settings[section][name] = value[name]
     if not manifest["model"]["commit"] and not Path(settings["model"]).exists():
         # The project may have moved. The worker compares the model's digest.

@@ -10,6 +10,7 @@ from burnish.envs.data.raw_text import is_raw
 from burnish.errors import shorten
 from burnish.model.blueprint import Blueprint
 from burnish.model.memory import Compute
+from burnish.model.placement import Placement
 from burnish.templates.chat import ChatTemplate
 from burnish.training.borrowing import Borrowed
 from burnish.training.job import Job
@@ -84,8 +85,8 @@ class Plan:
         return [
             f"model    {config.model}{commit}, {millions:,.0f}M parameters",
             f"compute  {self.model.backend} backend ({self.model.reason}), {compute.device}, "
-            f"{compute.dtype}{bits}, {compute.kernel} kernel{checkpointing}, "
-            f"about {self.compute.estimated_bytes / 1e9:.1f} GB",
+            f"{compute.dtype}{bits}, {compute.kernel} kernel{self._why_not_native()}"
+            f"{checkpointing}, about {self.compute.estimated_bytes / 1e9:.1f} GB",
             f"data     {self.job.environment.description}: "
             f"{len(self.train.problems):,} to train on, {len(self.dev.problems):,} held out",
             f"train    {config.algorithm}, {self.schedule.steps:,} step(s) of {batch}, "
@@ -93,6 +94,14 @@ class Plan:
             *([f"start    {train.init_from_adapter}"] if self.warm_start else []),
             *([self.teacher.summary()] if self.teacher else []),
         ]
+
+    def _why_not_native(self) -> str:
+        placement, model = self.compute.placement, self.model
+        could_be = (placement.device, model.backend, model.quantization) == ("cpu", "tuned", None)
+        if not could_be or self.job.requested.compute.kernel != "auto":
+            return ""
+        obstacle = Placement("cpu", "float32", "native").obstacle()
+        return f" (no native one: {obstacle})" if obstacle else ""
 
     def warnings(self) -> Iterator[str]:
         train, dev = self.train.problems, self.dev.problems

@@ -91,8 +91,8 @@ def _check_own_code(source: ModelSource, written: dict[str, Any]) -> None:
             mend="Copy the model and that code into one folder, and point auto_map at the copy.",
         )
     classes = written.get("architectures") or ()
-    built_in = known and all(hasattr(transformers, str(name)) for name in classes)
-    if own and not built_in and not source.trusted:
+    built_in = (hasattr(transformers, str(name)) for name in classes)  # each is a slow import
+    if own and not source.trusted and not (known and all(built_in)):
         raise InputError(
             f"{source.id} needs its own Python code, which would run with all your rights.",
             key="model",
