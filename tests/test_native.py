@@ -1,20 +1,30 @@
 """The C kernels against torch, as built for this processor and for one with only AVX2."""
 
 import math
+import platform
+import re
+import shutil
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_forest import ids
-from test_invariants import check_gradient, check_sampler_and_learner_agree
-from tiny import ARCHITECTURES, Loaded
+from test_invariants import check_gradient, check_sampler_and_learner_agree, mixed_requests
+from tiny import ARCHITECTURES, Loaded, example, sample_all
 
+import burnish
+from burnish.algorithms.grpo import Grpo
+from burnish.errors import BurnishError, InputError
 from burnish.forest import Forest
+from burnish.learner.learner import Learner
 from burnish.model.low_rank import LowRank
+from burnish.model.native import library
 from burnish.model.native.library import Unavailable, find_library
 from burnish.model.native.operations import NativeOperations
 from burnish.model.operations import Operations, Rotation
+from burnish.model.placement import Placement
+from burnish.sampler.engine import LocalSampler
 
 TORCH = Operations(torch.device("cpu"), torch.float32)
 quick = settings(max_examples=25)
@@ -141,3 +151,61 @@ def test_invariants_1_and_3(built, model_folder, name, tmp_path, monkeypatch):
     loaded = Loaded.of(model_folder(name), "native")
     check_sampler_and_learner_agree(loaded, tmp_path)
     check_gradient(loaded, "grpo", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3-biases-window"])
+def test_int16_stays_close_to_float32(built, model_folder, name, monkeypatch):
+    monkeypatch.setattr("burnish.model.placement.find_library", lambda: built)
+    exact, rounded = Loaded.of(model_folder(name)), Loaded.of(model_folder(name), "native", "int16")
+    turns = sample_all(
+        LocalSampler(rounded.model, rounded.compute()), mixed_requests(exact.adapter())
+    )
+    examples, gradients = [example(turn, advantage=(-1) ** i) for i, turn in enumerate(turns)], []
+    for loaded in (exact, rounded):
+        learner = Learner(loaded.model, exact.adapter(), loaded.compute())
+        assert learner.backward(examples, Grpo().loss).logprob_mismatch < 5e-3
+        gradients.append(torch.cat([weight.grad.flatten() for weight in learner.weights.values()]))
+    assert not torch.equal(*gradients)
+    assert_near(*gradients, 1e-2)
+
+
+@pytest.fixture
+def without_a_compiler(monkeypatch):
+    """A machine that has neither gcc nor a library built earlier."""
+
+    def remove(folder):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "empty"))
+        monkeypatch.setattr(library, "_COMPILER", "no-such-gcc")
+        find_library.cache_clear()
+
+    yield remove
+    find_library.cache_clear()
+
+
+def test_without_a_compiler_auto_says_why_and_asking_is_refused(project, without_a_compiler):
+    without_a_compiler(project.folder)
+    summary = "\n".join(burnish.train(project.config, dry_run=True, quiet=True).summary)
+    assert re.search(r"(plain|onednn) kernel \(no native one: ", summary)
+    for key, value in ("compute.kernel", "native"), ("compute.dtype", "int16"):
+        with pytest.raises(InputError, match=r"not installed|written for Linux"):
+            burnish.train(project.config, overrides={key: value})
+
+
+def test_a_run_goes_on_where_its_kernel_is_missing(project, without_a_compiler):
+    if obstacle := Placement("cpu", "int16", "native").obstacle():
+        pytest.skip(obstacle)
+    burnish.train(project.config, overrides={"compute.dtype": "int16"})
+    without_a_compiler(project.folder)
+    longer = {"train.max_steps": 6}
+    with pytest.raises(BurnishError, match=r"(?s)not installed.*To resume"):
+        burnish.train(project.config, overrides=longer)
+    exact = {"compute.dtype": "float32", "compute.kernel": "plain"}
+    assert burnish.train(project.config, overrides=longer | exact).steps == 6
+    assert "Resuming after step 4" in (project.run / "log.txt").read_text()
+
+
+def test_a_compilers_error_is_the_reason(tmp_path, monkeypatch):
+    if not shutil.which("gcc") or platform.machine() != "x86_64":
+        pytest.skip("needs gcc for x86-64")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert "neither AVX2 nor AVX-512" in str(find_library.__wrapped__("nehalem"))

@@ -7,7 +7,7 @@
 #define KEYS_AT_ONCE 48
 #define WIDE TILE_COLUMNS
 #define ALIGNED __attribute__((aligned(64)))
-#define EACH_VECTOR(lane) UNROLLED for (int lane = 0; lane < WIDE; lane += LANES)
+#define EACH_VECTOR(lane) _Pragma("GCC unroll 4") for (int lane = 0; lane < WIDE; lane += LANES)
 
 typedef struct {
     const int32_t *ends, *positions, *rows;  // of each node
@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     Size head, lanes;
-    Size slots[WIDE];  // token * heads + head
+    Size slots[WIDE];                                     // token * heads + head
     int32_t nodes[WIDE] ALIGNED, horizons[WIDE] ALIGNED;  // a position at its horizon is too old
     Size horizon;
     Size next_node, next_lane;  // how far the search for keys has come
@@ -30,7 +30,9 @@ typedef struct {
 static Size tile_count(const Problem *p) { return pieces(p->count * p->group, WIDE); }
 
 static Tile tile_at(const Problem *p, Size head, Size index) {
-    Tile t = {.head = head, .lanes = least(WIDE, p->count * p->group - index * WIDE), .horizon = INT32_MAX};
+    Tile t = {.head = head,
+              .lanes = least(WIDE, p->count * p->group - index * WIDE),
+              .horizon = INT32_MAX};
     for (Size lane = 0; lane < WIDE; lane++) {
         Size query = index * WIDE + least(lane, t.lanes - 1), token = query / p->group;
         t.slots[lane] = (token * p->kv_heads + head) * p->group + query % p->group;
@@ -68,7 +70,8 @@ static void gather(const Problem *p, const Tile *t, const float *from, Size stri
     Size heads = p->kv_heads * p->group, width = p->width;
     for (Size lane = 0; lane < WIDE; lane++) {
         const float *x = from + t->slots[lane] / heads * stride + t->slots[lane] % heads * width;
-        for (Size i = 0; i < width; i++) by_lane[lane * width + i] = lane < t->lanes ? x[i] * scale : 0;
+        for (Size i = 0; i < width; i++)
+            by_lane[lane * width + i] = lane < t->lanes ? x[i] * scale : 0;
         for (Size i = 0; i < width; i++) by_width[i * WIDE + lane] = by_lane[lane * width + i];
     }
 }
@@ -76,11 +79,12 @@ static void gather(const Problem *p, const Tile *t, const float *from, Size stri
 // [key, lane], and minus infinity where the lane does not see the key.
 static void score(const Problem *p, const Tile *t, float *scores, const float *keys, Size count,
                   const float *queries) {
-    multiply(scores, WIDE, NULL, (Strided){keys, p->width, 1}, queries, WIDE, count, p->width, WIDE);
+    multiply(scores, WIDE, NULL, (Strided){keys, p->width, 1}, queries, WIDE, count, p->width,
+             WIDE);
     for (Size k = 0; k < count; k++, scores += WIDE) {
         int32_t key = t->keys[k], end = p->ends[key], position = p->positions[key];
         if (!p->window && key <= t->nodes[0] && t->nodes[WIDE - 1] < end) continue;
-        EACH_VECTOR(lane) {
+        EACH_VECTOR (lane) {
             Ints node = load_ints(t->nodes + lane);
             Ints sees = (key <= node) & (node < end) & (load_ints(t->horizons + lane) < position);
             store(scores + lane, where(sees, load(scores + lane), all(-INFINITY)));
@@ -95,10 +99,10 @@ static void attend_tile(const Problem *p, Tile *t, float *mixed, float *log_tota
     float scores[KEYS_AT_ONCE * WIDE] ALIGNED, peaks[WIDE] ALIGNED, totals[WIDE] ALIGNED = {0};
     gather(p, t, p->queries, p->query_stride, 1 / sqrtf(width), by_lane, queries);
     memset(sums, 0, sizeof sums);
-    EACH_VECTOR(lane) store(peaks + lane, all(-1e30f));
+    EACH_VECTOR (lane) store(peaks + lane, all(-1e30f));
     for (Size count; (count = next_keys(p, t, keys, values));) {
         score(p, t, scores, keys, count, queries);
-        EACH_VECTOR(lane) {
+        EACH_VECTOR (lane) {
             Floats peak = load(peaks + lane);
             for (Size k = 0; k < count; k++) peak = larger(peak, load(scores + k * WIDE + lane));
             Floats fade = exponential(load(peaks + lane) - peak), sum = load(totals + lane) * fade;
@@ -115,7 +119,8 @@ static void attend_tile(const Problem *p, Tile *t, float *mixed, float *log_tota
     }
     for (Size lane = 0; lane < t->lanes; lane++) {
         float share = 1 / totals[lane];
-        for (Size i = 0; i < width; i++) mixed[t->slots[lane] * width + i] = sums[i * WIDE + lane] * share;
+        for (Size i = 0; i < width; i++)
+            mixed[t->slots[lane] * width + i] = sums[i * WIDE + lane] * share;
         log_totals[t->slots[lane]] = peaks[lane] + logf(totals[lane]);
     }
 }
@@ -135,7 +140,8 @@ static void scatter(const Problem *p, const Tile *t, float *table, const float *
     const Size width = p->width, stride = 2 * p->kv_heads * width;
     for (Size first = 0, stop; first < count; first = stop) {
         Size row = p->rows[t->keys[first]];
-        for (stop = first + 1; stop < count && p->rows[t->keys[stop]] == row + stop - first;) stop++;
+        for (stop = first + 1; stop < count && p->rows[t->keys[stop]] == row + stop - first;)
+            stop++;
         float *corner = table + row * stride + t->head * width;
         multiply(corner, stride, corner, (Strided){weights + first * WIDE, WIDE, 1}, by_lane, width,
                  stop - first, t->lanes, width);
@@ -147,14 +153,16 @@ static void attend_tile_back(const Problem *p, Tile *t, float *grad_queries, flo
     const Size width = p->width;
     const float scale = 1 / sqrtf(width);
     float queries[width * WIDE] ALIGNED, queries_by_lane[WIDE * width] ALIGNED;
-    float grads[width * WIDE] ALIGNED, grads_by_lane[WIDE * width] ALIGNED, sums[width * WIDE] ALIGNED;
+    float grads[width * WIDE] ALIGNED, grads_by_lane[WIDE * width] ALIGNED,
+        sums[width * WIDE] ALIGNED;
     float keys[KEYS_AT_ONCE * width] ALIGNED, values[KEYS_AT_ONCE * width] ALIGNED;
     float weights[KEYS_AT_ONCE * WIDE] ALIGNED, slopes[KEYS_AT_ONCE * WIDE] ALIGNED;
     float expected[WIDE] ALIGNED, logs[WIDE] ALIGNED;
     gather(p, t, p->queries, p->query_stride, scale, queries_by_lane, queries);
     gather(p, t, grad, p->kv_heads * p->group * width, 1, grads_by_lane, grads);
     for (Size lane = 0; lane < WIDE; lane++) {
-        dot_rows(expected + lane, 0, grads_by_lane + lane * width, 0, mixed + t->slots[lane] * width, 0, 1, width, 1);
+        dot_rows(expected + lane, 0, grads_by_lane + lane * width, 0,
+                 mixed + t->slots[lane] * width, 0, 1, width, 1);
         logs[lane] = log_totals[t->slots[lane]];
     }
     memset(sums, 0, sizeof sums);
@@ -162,17 +170,19 @@ static void attend_tile_back(const Problem *p, Tile *t, float *grad_queries, flo
         score(p, t, weights, keys, count, queries);
         multiply(slopes, WIDE, NULL, (Strided){values, width, 1}, grads, WIDE, count, width, WIDE);
         for (Size k = 0; k < count * WIDE; k += WIDE)
-            EACH_VECTOR(lane) {
+            EACH_VECTOR (lane) {
                 Floats weight = exponential(load(weights + k + lane) - load(logs + lane));
                 store(weights + k + lane, weight);
-                store(slopes + k + lane, weight * (load(slopes + k + lane) - load(expected + lane)));
+                store(slopes + k + lane,
+                      weight * (load(slopes + k + lane) - load(expected + lane)));
             }
         multiply(sums, WIDE, sums, (Strided){keys, 1, width}, slopes, WIDE, width, count, WIDE);
         scatter(p, t, grad_keys, slopes, count, queries_by_lane);
         scatter(p, t, grad_keys + p->kv_heads * width, weights, count, grads_by_lane);
     }
     for (Size lane = 0; lane < t->lanes; lane++)
-        for (Size i = 0; i < width; i++) grad_queries[t->slots[lane] * width + i] = sums[i * WIDE + lane] * scale;
+        for (Size i = 0; i < width; i++)
+            grad_queries[t->slots[lane] * width + i] = sums[i * WIDE + lane] * scale;
 }
 
 // Tiles add to the same keys, so each share of them has a table of its own, and the sum does not

@@ -46,8 +46,8 @@ void product(float *out, float *low, const Weight *weight, const Factors *factor
              Size rows, const float *addend, char *scratch);
 
 // The rows of `weights` take turns.
-void norm(float *out, const float *xs, const float *weights, Size weight_rows, Size rows, Size width,
-          float epsilon);
+void norm(float *out, const float *xs, const float *weights, Size weight_rows, Size rows,
+          Size width, float epsilon);
 
 // In place. A row's heads lie side by side, and each is two halves.
 void rotate(float *x, Size stride, const float *cos, const float *sin, Size rows, Size heads,
@@ -55,5 +55,6 @@ void rotate(float *x, Size stride, const float *cos, const float *sin, Size rows
 
 void gate(float *out, const float *gate_up, Size rows, Size width);
 
-// Appends each row's key and value to its cache. `heads` is [node, queries, keys and values, width].
+// Appends each row's key and value to its cache. `heads` is [node, queries, keys and values,
+// width].
 void attend_replies(float *mixed, const float *heads, const Batch *batch, Size layer, Size window);

@@ -5,21 +5,19 @@ INLINE void multiply_tile(float *out, Size out_stride, const float *start, Strid
                           const float *b, Size b_stride, Size depth, int rows, int vectors,
                           Size lanes) {
     Floats sums[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int j = 0; j < vectors; j++)
+    UNROLLED (i, rows)
+        UNROLLED (j, vectors)
             sums[i][j] = start ? load_some(start + i * out_stride + j * LANES, lanes) : all(0);
     for (Size k = 0; k < depth; k++, a.at += a.column, b += b_stride) {
         Floats right[TILE_VECTORS];
-        UNROLLED for (int j = 0; j < vectors; j++) right[j] = load_some(b + j * LANES, lanes);
-        UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED (j, vectors) right[j] = load_some(b + j * LANES, lanes);
+        UNROLLED (i, rows) {
             Floats left = all(a.at[i * a.row]);
-            UNROLLED for (int j = 0; j < vectors; j++)
-                sums[i][j] = multiply_add(left, right[j], sums[i][j]);
+            UNROLLED (j, vectors) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
         }
     }
-    UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int j = 0; j < vectors; j++)
-            store_some(out + i * out_stride + j * LANES, sums[i][j], lanes);
+    UNROLLED (i, rows)
+        UNROLLED (j, vectors) store_some(out + i * out_stride + j * LANES, sums[i][j], lanes);
 }
 
 void multiply(float *out, Size out_stride, const float *start, Strided a, const float *b,
@@ -30,14 +28,18 @@ void multiply(float *out, Size out_stride, const float *start, Strided a, const 
         for (Size row = 0; row < rows; row += TILE_ROWS) {
             Size corner = row * out_stride + column;
             Strided left = {a.at + row * a.row, a.row, a.column};
-#define TILE(...)                                                                              \
+#define TILE(...)                                                                            \
     multiply_tile(out + corner, out_stride, start ? start + corner : NULL, left, b + column, \
                   b_stride, depth, __VA_ARGS__)
-#define ANY_WIDTH(height)                                                    \
-    if (vectors == TILE_VECTORS) TILE(height, TILE_VECTORS, LANES);          \
-    else if (vectors == 2) TILE(height, 2, LANES);                           \
-    else if (vectors == 1) TILE(height, 1, LANES);                           \
-    else TILE(height, 1, width)
+#define ANY_WIDTH(height)                  \
+    if (vectors == TILE_VECTORS)           \
+        TILE(height, TILE_VECTORS, LANES); \
+    else if (vectors == 2)                 \
+        TILE(height, 2, LANES);            \
+    else if (vectors == 1)                 \
+        TILE(height, 1, LANES);            \
+    else                                   \
+        TILE(height, 1, width)
             WITH_CONSTANT_ROWS(least(rows - row, TILE_ROWS), ANY_WIDTH)
         }
     }
@@ -45,14 +47,14 @@ void multiply(float *out, Size out_stride, const float *start, Strided a, const 
 
 #define DOT_ROWS (LANES == 16 ? 4 : 3)
 
-INLINE void add_products(Floats sums[DOT_ROWS][4], const float *a, Size a_stride,
-                         const float *b[4], Size k, int rows, Size lanes) {
+INLINE void add_products(Floats sums[DOT_ROWS][4], const float *a, Size a_stride, const float *b[4],
+                         Size k, int rows, Size lanes) {
     Floats left[DOT_ROWS];
-    UNROLLED for (int i = 0; i < rows; i++) left[i] = load_some(a + i * a_stride + k, lanes);
-    UNROLLED for (int j = 0; j < 4; j++) {
+    UNROLLED (i, rows) left[i] = load_some(a + i * a_stride + k, lanes);
+    UNROLLED (j, 4) {
         Floats right = load_some(b[j] + k, lanes);
         __asm__("" : "+v"(right));  // or GCC would load it again for each row
-        UNROLLED for (int i = 0; i < rows; i++) sums[i][j] = multiply_add(left[i], right, sums[i][j]);
+        UNROLLED (i, rows) sums[i][j] = multiply_add(left[i], right, sums[i][j]);
     }
 }
 
@@ -60,18 +62,21 @@ INLINE void dot_strip(float *out, Size out_stride, const float *a, Size a_stride
                       Size b_stride, int rows, Size depth, Size columns) {
     for (Size column = 0; column < columns; column += 4) {
         const float *four[4];  // past the end, the last row stands in
-        UNROLLED for (int j = 0; j < 4; j++) four[j] = b + least(column + j, columns - 1) * b_stride;
+        UNROLLED (j, 4) four[j] = b + least(column + j, columns - 1) * b_stride;
         Floats sums[DOT_ROWS][4];
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int j = 0; j < 4; j++) sums[i][j] = all(0);
+        UNROLLED (i, rows)
+            UNROLLED (j, 4) sums[i][j] = all(0);
         Size k = 0;
-        for (; k + LANES <= depth; k += LANES) add_products(sums, a, a_stride, four, k, rows, LANES);
+        for (; k + LANES <= depth; k += LANES)
+            add_products(sums, a, a_stride, four, k, rows, LANES);
         if (k < depth) add_products(sums, a, a_stride, four, k, rows, depth - k);
-        UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED (i, rows) {
             __m128 totals = four_totals(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
             float *to = out + i * out_stride + column;
-            if (columns - column >= 4) _mm_storeu_ps(to, totals);
-            else for (Size j = 0; j < columns - column; j++) to[j] = totals[j];
+            if (columns - column >= 4)
+                _mm_storeu_ps(to, totals);
+            else
+                for (Size j = 0; j < columns - column; j++) to[j] = totals[j];
         }
     }
 }
@@ -79,7 +84,7 @@ INLINE void dot_strip(float *out, Size out_stride, const float *a, Size a_stride
 void dot_rows(float *out, Size out_stride, const float *a, Size a_stride, const float *b,
               Size b_stride, Size rows, Size depth, Size columns) {
     for (Size row = 0; row < rows; row += DOT_ROWS) {
-#define STRIP(height)                                                                    \
+#define STRIP(height)                                                                        \
     dot_strip(out + row * out_stride, out_stride, a + row * a_stride, a_stride, b, b_stride, \
               height, depth, columns)
         switch (least(rows - row, DOT_ROWS)) {

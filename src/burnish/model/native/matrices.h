@@ -17,14 +17,14 @@ void dot_rows(float *out, Size out_stride, const float *a, Size a_stride, const 
               Size b_stride, Size rows, Size depth, Size columns);
 
 // Runs `call(n)` with `count` as a constant, so that each height of tile is compiled by itself.
-#define WITH_CONSTANT_ROWS(count, call)       \
-    switch (count) {                          \
-        case 1: call(1); break;               \
-        case 2: call(2); break;               \
-        case 3: call(3); break;               \
-        case 4: call(4); break;               \
-        case 5: call(5); break;               \
-        case 6: call(6); break;               \
+#define WITH_CONSTANT_ROWS(count, call)           \
+    switch (count) {                              \
+        case 1: call(1); break;                   \
+        case 2: call(2); break;                   \
+        case 3: call(3); break;                   \
+        case 4: call(4); break;                   \
+        case 5: call(5); break;                   \
+        case 6: call(6); break;                   \
         case 7: call(least(7, TILE_ROWS)); break; \
-        default: call(TILE_ROWS);             \
+        default: call(TILE_ROWS);                 \
     }

@@ -12,7 +12,7 @@ typedef struct {
 
 // Memory is faster read in several places at once.
 static void fetch(const float *keys, const float *values, Size count) {
-    for (Size i = 0, half = count / 2; i < half; i += 16) {
+    for (Size i = 0, half = count / 2; i < half; i += FLOATS_A_LINE) {
         __builtin_prefetch(keys + i, 0, 2);
         __builtin_prefetch(values + i, 0, 2);
         __builtin_prefetch(keys + half + i, 0, 2);
@@ -27,14 +27,15 @@ static void read_keys(Softmax s, const float *keys, const float *values, Size fi
     for (; first < stop; first += KEYS_AT_ONCE) {
         Size count = least(KEYS_AT_ONCE, stop - first);
         if (is_cold) fetch(keys + first * s.width, values + first * s.width, count * s.width);
-        dot_rows(*scores, KEYS_AT_ONCE, s.queries, s.width, keys + first * s.width, s.width, s.group,
-                 s.width, count);
+        dot_rows(*scores, KEYS_AT_ONCE, s.queries, s.width, keys + first * s.width, s.width,
+                 s.group, s.width, count);
         for (Size query = 0; query < s.group; query++) {
             float *own = scores[query], *sums = s.sums + query * s.width;
             for (Size k = count; k % LANES; k++) own[k] = -INFINITY;
             Floats peaks = all(s.peaks[query]), sum = all(0);
             for (Size k = 0; k < count; k += LANES) peaks = larger(peaks, load(own + k));
-            float peak = largest(peaks), fade = exponential(all((s.peaks[query] - peak) * scale))[0];
+            float peak = largest(peaks),
+                  fade = exponential(all((s.peaks[query] - peak) * scale))[0];
             for (Size k = 0; k < count; k += LANES) {
                 store(own + k, exponential((load(own + k) - peak) * scale));
                 sum += load(own + k);
@@ -43,8 +44,8 @@ static void read_keys(Softmax s, const float *keys, const float *values, Size fi
             s.peaks[query] = peak;
             s.totals[query] = s.totals[query] * fade + total(sum);
         }
-        multiply(s.sums, s.width, s.sums, (Strided){*scores, KEYS_AT_ONCE, 1}, values + first * s.width,
-                 s.width, s.group, count, s.width);
+        multiply(s.sums, s.width, s.sums, (Strided){*scores, KEYS_AT_ONCE, 1},
+                 values + first * s.width, s.width, s.group, count, s.width);
     }
 }
 
@@ -62,19 +63,22 @@ void attend_replies(float *mixed, const float *heads, const Batch *batch, Size l
             const float *fresh = heads + row.node * (group + 2) * kv_heads * width;
             const float *key = fresh + (group * kv_heads + head) * width;
             const float *prompt = entry(&batch->prompts, layer, row.prompt, head);
-            float *keys = entry(&batch->replies, layer, index, head), *values = keys + batch->replies.values;
+            float *keys = entry(&batch->replies, layer, index, head),
+                  *values = keys + batch->replies.values;
             memcpy(keys + row.length * width, key, width * sizeof(float));
             memcpy(values + row.length * width, key + kv_heads * width, width * sizeof(float));
             if (!row.is_first) continue;
 
-            float peaks[group], totals[group], *sums = mixed + (row.node * kv_heads + head) * group * width;
+            float peaks[group], totals[group],
+                *sums = mixed + (row.node * kv_heads + head) * group * width;
             for (Size query = 0; query < group; query++) peaks[query] = -1e30f, totals[query] = 0;
             memset(sums, 0, group * width * sizeof(float));
             Softmax softmax = {fresh + head * group * width, sums, peaks, totals, group, width};
             Size oldest = window ? row.prompt_length + row.length + 1 - window : 0;
-            read_keys(softmax, prompt, prompt + batch->prompts.values, most(0, oldest), row.prompt_length,
-                      prompt != last_prompt);
-            read_keys(softmax, keys, values, most(0, oldest - row.prompt_length), row.length + 1, 1);
+            read_keys(softmax, prompt, prompt + batch->prompts.values, most(0, oldest),
+                      row.prompt_length, prompt != last_prompt);
+            read_keys(softmax, keys, values, most(0, oldest - row.prompt_length), row.length + 1,
+                      1);
             for (Size query = 0; query < group; query++)
                 for (Size i = 0; i < width; i++) sums[query * width + i] /= totals[query];
             last_prompt = prompt;

@@ -5,18 +5,20 @@
 
 INLINE float inverse_rms(const float *x, Size width, float epsilon) {
     Floats squares = all(0);
-    EACH_VECTOR(i, width) squares = multiply_add(load_some(x + i, left), load_some(x + i, left), squares);
+    EACH_VECTOR (i, width)
+        squares = multiply_add(load_some(x + i, left), load_some(x + i, left), squares);
     return 1 / sqrtf(total(squares) / width + epsilon);
 }
 
-void norm(float *out, const float *xs, const float *weights, Size weight_rows, Size rows, Size width,
-          float epsilon) {
+void norm(float *out, const float *xs, const float *weights, Size weight_rows, Size rows,
+          Size width, float epsilon) {
 #pragma omp parallel for
     for (Size row = 0; row < rows; row++) {
         const float *x = xs + row * width, *weight = weights + row % weight_rows * width;
         float inverse = inverse_rms(x, width, epsilon);
-        EACH_VECTOR(i, width)
-            store_some(out + row * width + i, load_some(x + i, left) * inverse * load_some(weight + i, left), left);
+        EACH_VECTOR (i, width)
+            store_some(out + row * width + i,
+                       load_some(x + i, left) * inverse * load_some(weight + i, left), left);
     }
 }
 
@@ -28,13 +30,15 @@ void norm_back(float *out, const float *grads, const float *addend, const float 
         const float *weight = weights + row % weight_rows * width;
         float inverse = inverse_rms(x, width, epsilon);
         Floats products = all(0);
-        EACH_VECTOR(i, width)
-            products += load_some(grad + i, left) * load_some(weight + i, left) * load_some(x + i, left);
+        EACH_VECTOR (i, width)
+            products +=
+                load_some(grad + i, left) * load_some(weight + i, left) * load_some(x + i, left);
         float along = total(products) / width * inverse * inverse;
-        EACH_VECTOR(i, width) {
+        EACH_VECTOR (i, width) {
             Floats own = load_some(grad + i, left) * load_some(weight + i, left);
             Floats rest = addend ? load_some(addend + row * width + i, left) : all(0);
-            store_some(out + row * width + i, (own - load_some(x + i, left) * along) * inverse + rest, left);
+            store_some(out + row * width + i,
+                       (own - load_some(x + i, left) * along) * inverse + rest, left);
         }
     }
 }
@@ -45,7 +49,7 @@ void rotate(float *x, Size stride, const float *cos, const float *sin, Size rows
     for (Size row = 0; row < rows; row++)
         for (Size head = 0; head < heads; head++) {
             float *first = x + row * stride + head * 2 * half, *second = first + half;
-            EACH_VECTOR(i, half) {
+            EACH_VECTOR (i, half) {
                 Floats c = load_some(cos + row * half + i, left);
                 Floats s = load_some(sin + row * half + i, left) * direction;
                 Floats a = load_some(first + i, left), b = load_some(second + i, left);
@@ -61,9 +65,10 @@ void gate(float *out, const float *gate_up, Size rows, Size width) {
 #pragma omp parallel for
     for (Size row = 0; row < rows; row++) {
         const float *gates = gate_up + 2 * row * width, *ups = gates + width;
-        EACH_VECTOR(i, width) {
+        EACH_VECTOR (i, width) {
             Floats gate = load_some(gates + i, left);
-            store_some(out + row * width + i, gate * sigmoid(gate) * load_some(ups + i, left), left);
+            store_some(out + row * width + i, gate * sigmoid(gate) * load_some(ups + i, left),
+                       left);
         }
     }
 }
@@ -73,7 +78,7 @@ void gate_back(float *grad, float *gate_up, Size rows, Size width) {
 #pragma omp parallel for
     for (Size row = 0; row < rows; row++) {
         float *gates = gate_up + 2 * row * width, *ups = gates + width, *grads = grad + row * width;
-        EACH_VECTOR(i, width) {
+        EACH_VECTOR (i, width) {
             Floats gate = load_some(gates + i, left), up = load_some(ups + i, left);
             Floats open = sigmoid(gate), silu = gate * open, above = load_some(grads + i, left);
             store_some(gates + i, above * up * (open + silu * (1 - open)), left);

@@ -11,8 +11,8 @@ typedef struct {
 } Block;
 
 // `room` is four buffers, each with a row for every node that is as wide as any result.
-void step(float *x, Size nodes, const Block *blocks, Size layers, const Batch *batch, const float *cos,
-          const float *sin, float *room, Size widest, float epsilon) {
+void step(float *x, Size nodes, const Block *blocks, Size layers, const Batch *batch,
+          const float *cos, const float *sin, float *room, Size widest, float epsilon) {
     float *narrow = room, *wide = narrow + nodes * widest, *low = wide + nodes * widest;
     char *scratch = (char *)(low + nodes * widest);
     const Size rotated = batch->kv_heads * (batch->group + 1);

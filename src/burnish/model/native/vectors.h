@@ -20,9 +20,10 @@
 #error "this processor has neither AVX2 nor AVX-512"
 #endif
 #define TILE_COLUMNS (LANES * TILE_VECTORS)
+#define FLOATS_A_LINE 16  // of the cache
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 typedef int64_t Size;
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -81,8 +82,8 @@ INLINE void store_some(float *to, Floats x, Size count) {
 }
 
 INLINE __m128 four_totals(Floats a, Floats b, Floats c, Floats d) {
-    __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(folded(a), folded(b)),
-                                   _mm256_hadd_ps(folded(c), folded(d)));
+    __m256 halves =
+        _mm256_hadd_ps(_mm256_hadd_ps(folded(a), folded(b)), _mm256_hadd_ps(folded(c), folded(d)));
     return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
@@ -119,6 +120,6 @@ INLINE Floats exponential(Floats x) {
     Floats r = multiply_add(whole, all(-ln2_low), multiply_add(whole, all(-ln2_high), bounded));
     const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     Floats series = all(1.f / 5040);
-    UNROLLED for (int i = 0; i < 7; i++) series = multiply_add(series, r, all(terms[i]));
+    UNROLLED (i, 7) series = multiply_add(series, r, all(terms[i]));
     return where(x < -40, all(0), series * (Floats)((n + 127) << 23));
 }
