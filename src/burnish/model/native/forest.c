@@ -27,6 +27,11 @@ typedef struct {
     int32_t keys[KEYS_AT_ONCE];
 } Tile;
 
+INLINE void copy_scaled(float *to, const float *from, Size width, float scale) {
+    for (Size i = 0; i < width; i += LANES)
+        store_some(to + i, load_some(from + i, width - i) * scale, width - i);
+}
+
 static Size tile_count(const Problem *p) { return pieces(p->count * p->group, WIDE); }
 
 static Tile tile_at(const Problem *p, Size head, Size index) {
@@ -54,10 +59,8 @@ static Size next_keys(const Problem *p, Tile *t, float *keys, float *values) {
         } else if (p->positions[node] > t->horizon) {
             const float *key = p->keys + p->rows[node] * p->key_stride + t->head * width;
             const float *value = p->values + p->rows[node] * p->value_stride + t->head * width;
-            for (Size i = 0; i < width; i += LANES) {
-                store_some(keys + count * width + i, load_some(key + i, width - i), width - i);
-                store_some(values + count * width + i, load_some(value + i, width - i), width - i);
-            }
+            copy_scaled(keys + count * width, key, width, 1);
+            copy_scaled(values + count * width, value, width, 1);
             t->keys[count++] = node;
         }
     }
@@ -70,10 +73,9 @@ static void gather(const Problem *p, const Tile *t, const float *from, Size stri
     Size heads = p->kv_heads * p->group, width = p->width;
     for (Size lane = 0; lane < WIDE; lane++) {
         const float *x = from + t->slots[lane] / heads * stride + t->slots[lane] % heads * width;
-        for (Size i = 0; i < width; i++)
-            by_lane[lane * width + i] = lane < t->lanes ? x[i] * scale : 0;
-        for (Size i = 0; i < width; i++) by_width[i * WIDE + lane] = by_lane[lane * width + i];
+        copy_scaled(by_lane + lane * width, x, width, lane < t->lanes ? scale : 0);
     }
+    transpose(by_width, by_lane, WIDE, width);
 }
 
 // [key, lane], and minus infinity where the lane does not see the key.
@@ -117,10 +119,10 @@ static void attend_tile(const Problem *p, Tile *t, float *mixed, float *log_tota
         }
         multiply(sums, WIDE, sums, (Strided){values, 1, width}, scores, WIDE, width, count, WIDE);
     }
+    transpose(by_lane, sums, width, WIDE);
     for (Size lane = 0; lane < t->lanes; lane++) {
-        float share = 1 / totals[lane];
-        for (Size i = 0; i < width; i++)
-            mixed[t->slots[lane] * width + i] = sums[i * WIDE + lane] * share;
+        copy_scaled(mixed + t->slots[lane] * width, by_lane + lane * width, width,
+                    1 / totals[lane]);
         log_totals[t->slots[lane]] = peaks[lane] + logf(totals[lane]);
     }
 }
@@ -180,9 +182,10 @@ static void attend_tile_back(const Problem *p, Tile *t, float *grad_queries, flo
         scatter(p, t, grad_keys, slopes, count, queries_by_lane);
         scatter(p, t, grad_keys + p->kv_heads * width, weights, count, grads_by_lane);
     }
+    transpose(grads_by_lane, sums, width, WIDE);
     for (Size lane = 0; lane < t->lanes; lane++)
-        for (Size i = 0; i < width; i++)
-            grad_queries[t->slots[lane] * width + i] = sums[i * WIDE + lane] * scale;
+        copy_scaled(grad_queries + t->slots[lane] * width, grads_by_lane + lane * width, width,
+                    scale);
 }
 
 // Tiles add to the same keys, so each share of them has a table of its own, and the sum does not

@@ -95,3 +95,17 @@ void dot_rows(float *out, Size out_stride, const float *a, Size a_stride, const 
         }
     }
 }
+
+void transpose(float *out, const float *a, Size rows, Size columns) {
+    if (rows % 4 || columns % 4) {
+        for (Size i = 0; i < rows * columns; i++) out[i % columns * rows + i / columns] = a[i];
+        return;
+    }
+    for (Size row = 0; row < rows; row += 4)
+        for (Size column = 0; column < columns; column += 4) {
+            __m128 four[4];
+            UNROLLED (i, 4) four[i] = _mm_loadu_ps(a + (row + i) * columns + column);
+            _MM_TRANSPOSE4_PS(four[0], four[1], four[2], four[3]);
+            UNROLLED (i, 4) _mm_storeu_ps(out + (column + i) * rows + row, four[i]);
+        }
+}

@@ -1,4 +1,4 @@
-// Two float32 matrix products on one thread. Every other kernel is made of them.
+// Float32 matrix products on one thread. Every other kernel is made of them.
 #pragma once
 #include "vectors.h"
 
@@ -15,6 +15,9 @@ void multiply(float *out, Size out_stride, const float *start, Strided a, const 
 // out[rows, columns] = a[rows, depth] @ b[columns, depth].T
 void dot_rows(float *out, Size out_stride, const float *a, Size a_stride, const float *b,
               Size b_stride, Size rows, Size depth, Size columns);
+
+// out[columns, rows] = a[rows, columns].T
+void transpose(float *out, const float *a, Size rows, Size columns);
 
 // Runs `call(n)` with `count` as a constant, so that each height of tile is compiled by itself.
 #define WITH_CONSTANT_ROWS(count, call)           \
