@@ -61,6 +61,21 @@ def test_as_memory_shrinks_the_budget_falls_then_checkpointing_starts(tiny, monk
     ]
 
 
+def test_prompts_are_kept_only_in_memory_that_is_left_over(tiny, monkeypatch):
+    shape = replace(tiny.shape, width=2048, mlp_width=8192, windows=(None,) * 24)
+    model = replace(Blueprint.read(tiny.source, PINNED), shape=shape)
+
+    def plan(free, on_policy):
+        monkeypatch.setattr(memory, "free_memory", lambda device: free)
+        return memory.plan_compute(model, PINNED, 400, 13_000_000, on_policy=on_policy)
+
+    alone = plan(10**12, False)
+    tight, roomy = plan(alone.estimated_bytes, True), plan(10**12, True)
+    assert tight.token_budget == roomy.token_budget == alone.token_budget
+    assert (alone.kept_tokens, tight.kept_tokens) == (0, 0)
+    assert roomy.kept_tokens > 0 and roomy.estimated_bytes > alone.estimated_bytes
+
+
 def test_memory_is_planned_for_every_branch_of_a_rewritten_conversation(project, tmp_path):
     model = shutil.copytree(project.model, tmp_path / "model")
     make_tokenizer(NEVER_THINKING).save_pretrained(model)

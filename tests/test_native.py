@@ -15,9 +15,10 @@ from tiny import ARCHITECTURES, Loaded, example, sample_all
 
 import burnish
 from burnish.algorithms.grpo import Grpo
-from burnish.errors import BurnishError, InputError
+from burnish.errors import BurnishError, InputError, RunError
 from burnish.forest import Forest
 from burnish.learner.learner import Learner
+from burnish.model import hardware
 from burnish.model.low_rank import LowRank
 from burnish.model.native import library
 from burnish.model.native.library import Unavailable, find_library
@@ -139,7 +140,7 @@ def test_attention_over_a_forest(built, sequences, shared, window, heads, data):
 
     def results(do):
         mixed, pull_back = do.over_forest(forest, queries, window, rows)(q * 3, k, v)
-        return [mixed, *pull_back(grad)]
+        return [mixed, *pull_back(grad, k, v)]
 
     for pair in zip(results(NativeOperations(built, False)), results(TORCH), strict=True):
         assert_near(*pair, 3e-5)
@@ -169,6 +170,16 @@ def test_int16_stays_close_to_float32(built, model_folder, name, monkeypatch):
     assert_near(*gradients, 1e-2)
 
 
+def test_a_changed_default_dtype_is_refused_before_c_writes_anything(built):
+    x, do = noise(4, 64), NativeOperations(built, False)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with pytest.raises(RunError, match="default dtype"):
+            do.gate(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.fixture
 def without_a_compiler(monkeypatch):
     """A machine that has neither gcc nor a library built earlier."""
@@ -191,16 +202,17 @@ def test_without_a_compiler_auto_says_why_and_asking_is_refused(project, without
             burnish.train(project.config, overrides={key: value})
 
 
-def test_a_run_goes_on_where_its_kernel_is_missing(project, without_a_compiler):
+def test_a_run_goes_on_where_its_kernel_is_missing(project, without_a_compiler, monkeypatch):
     if obstacle := Placement("cpu", "int16", "native").obstacle():
         pytest.skip(obstacle)
-    burnish.train(project.config, overrides={"compute.dtype": "int16"})
+    times = {"int16": 1.0, "float32": 2.0, "bfloat16": 9.0}
+    monkeypatch.setattr(hardware, "_cached_seconds", lambda placement, _: times[placement.dtype])
+    burnish.train(project.config)
     without_a_compiler(project.folder)
     longer = {"train.max_steps": 6}
     with pytest.raises(BurnishError, match=r"(?s)not installed.*To resume"):
         burnish.train(project.config, overrides=longer)
-    exact = {"compute.dtype": "float32", "compute.kernel": "plain"}
-    assert burnish.train(project.config, overrides=longer | exact).steps == 6
+    assert burnish.train(project.config, overrides=longer | {"compute.kernel": "plain"}).steps == 6
     assert "Resuming after step 4" in (project.run / "log.txt").read_text()
 
 

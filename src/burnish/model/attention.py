@@ -15,7 +15,8 @@ MAX_KEPT_KEYS = 512
 _KEY_MULTIPLE = 32  # oneDNN compiles a kernel for each shape that it meets, so we make few
 
 # From the gradient of the result: that of the queries, and [row, keys' then values' heads, width].
-AttendBack = Callable[[Tensor], tuple[Tensor, Tensor]]
+# It is given the keys and values again, so that a copy of a long context need not be kept.
+AttendBack = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Attended(NamedTuple):
@@ -58,7 +59,7 @@ class TiledAttention:
             _store(out, weights @ tile.gather(values).to(dtype))
             kept.append(weights if tile.is_short else None)
 
-        def pull_back(grad: Tensor) -> tuple[Tensor, Tensor]:
+        def pull_back(grad: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             grad_queries = torch.empty(queries.shape, device=queries.device)
             grad_table = keys.new_zeros(len(keys), 2 * keys.shape[1], keys.shape[2])
             expected = (grad.float() * mixed).sum(-1, keepdim=True).to(dtype)

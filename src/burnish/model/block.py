@@ -48,8 +48,8 @@ class Block:
         qkv = project("qkv", normed(x, self.attention_norm)).float()
         heads, raw = qkv.unflatten(1, (-1, shape.head_width)), None
         if self.qk_norm is not None:
-            raw = heads[:, rotated].clone(memory_format=torch.contiguous_format)
-            heads[:, rotated] = do.norm(raw, self.qk_norm, epsilon)
+            raw = heads[:, rotated].to(do.dtype, copy=True).contiguous()
+            heads[:, rotated] = do.norm(raw.float(), self.qk_norm, epsilon)
         do.rotate(heads[:, rotated], rotation)
         mixed, attend_back = attend(heads)
         mixed = mixed.flatten(1).to(do.dtype)
@@ -79,7 +79,7 @@ class Block:
             do.rotate(grad_heads[:, rotated], rotation, direction=-1.0)
             if self.qk_norm is not None and raw is not None:
                 grad_qk = grad_heads[:, rotated].contiguous()
-                grad_heads[:, rotated] = do.norm_back(grad_qk, raw, self.qk_norm, epsilon)
+                grad_heads[:, rotated] = do.norm_back(grad_qk, raw.float(), self.qk_norm, epsilon)
             grad_normed, grad_low = back("qkv", grad_heads.flatten(1))
             learn("qkv", normed(x, self.attention_norm), grad_low, grad_heads.flatten(1))
             if rows is not None:

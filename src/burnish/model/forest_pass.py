@@ -70,17 +70,20 @@ class ForestPass:
 
     def _attend(self, layer: int, heads: Tensor) -> Attended:
         shape, known = self._decoder.shape, len(self._read)
-        queries, table = heads[:, : shape.heads], heads[:, shape.heads :]
+        queries, own = heads[:, : shape.heads], heads[:, shape.heads :]
         if self._fills_slots:
-            self.pool.table[layer].index_copy_(0, self._filled, table)
-        if known:
-            table = torch.cat([self.pool.table[layer].index_select(0, self._read), table])
+            self.pool.table[layer].index_copy_(0, self._filled, own)
+
+        def keys_and_values() -> tuple[Tensor, ...]:
+            earlier = [self.pool.table[layer].index_select(0, self._read)] if known else []
+            return (torch.cat([*earlier, own]) if earlier else own).chunk(2, dim=1)
+
         is_last = layer == shape.layers - 1
         asking = queries[self._wanted] if is_last else queries
-        mixed, attend_back = self._attention[layer](asking, *table.chunk(2, dim=1))
+        mixed, attend_back = self._attention[layer](asking, *keys_and_values())
 
         def pull_back(grad: Tensor) -> Tensor:
-            grad_queries, grad_table = attend_back(grad)
+            grad_queries, grad_table = attend_back(grad, *keys_and_values())
             if is_last:
                 grad_queries = torch.zeros_like(queries).index_copy_(0, self._wanted, grad_queries)
             if known:
@@ -98,4 +101,4 @@ def _other_ancestors(forest: Forest, nodes: Sequence[int]) -> list[int]:
 
 
 def _no_queries(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, AttendBack]:
-    return queries, lambda grad: (queries, torch.cat([keys, values], dim=1).zero_())
+    return queries, lambda grad, keys, values: (queries, torch.cat([keys, values], dim=1).zero_())

@@ -69,7 +69,7 @@ def rank_placements(
             f"This machine's {device} cannot run dtype {dtype!r} with kernel {kernel!r}: "
             f"{nearest.obstacle()}.",
             key="compute.dtype" if kernel == "auto" else "compute.kernel",
-            mend="Set both to 'auto'. To resume a run, set both to values that this machine has.",
+            mend="Set both to 'auto'. To resume a run, name a kernel that is here, such as plain.",
         )
     if len(allowed) == 1 or least_bytes > free_memory(device):
         return allowed
@@ -112,7 +112,6 @@ def _cached_seconds(placement: Placement, shape: tuple[int, int]) -> float:
 def _measure(placement: Placement, shape: tuple[int, int]) -> float:
     """Times one product for a step's mix: tokens sampled 32 at a time, then trained together."""
     device = torch.device(placement.device)
-    keep_freed_memory()
 
     def filled(*size: int) -> torch.Tensor:
         return torch.full(size, 0.01, device=device, dtype=placement.torch_dtype)

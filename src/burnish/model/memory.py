@@ -65,20 +65,21 @@ def plan_compute(
         per_cached_token = _cache_bytes_per_token(shape, placement)
         per_row = longest * per_cached_token + _state_bytes_per_row(shape)
         for budget, checkpointing in _learner_settings(wanted, _TOKEN_BUDGET[kind]):
-            keeps = on_policy and not checkpointing and model.backend == "tuned"
-            kept = _KEPT_BUDGETS * budget * keeps
-            tokens = max(budget, longest) + kept if trained else budget
+            tokens = max(budget, longest) if trained else budget
             per_token = _activation_bytes(shape, placement, checkpointing or not trained, longest)
             per_token += _activation_bytes(beside.shape, placement, True, longest) if beside else 0
             needs.append(held + max(tokens * per_token, per_row, _loading_bytes(model, placement)))
             if needs[-1] <= free:
+                keeps = on_policy and not checkpointing and model.backend == "tuned"
+                kept = min(_KEPT_BUDGETS * budget, (free - needs[-1]) // 2 // per_token) * keeps
                 spare = (free - held - kept * per_token) // 2
                 cache = min(_MAX_CACHE_TOKENS[kind], spare // per_cached_token)
                 sequences = _MAX_SEQUENCES[kind]
                 # There, every row holds its own copy of its prompt.
                 while isinstance(shape, Outline) and sequences > max(1, spare // per_row):
                     sequences //= 2
-                return Compute(placement, budget, checkpointing, cache, sequences, needs[-1], kept)
+                need = needs[-1] + kept * per_token
+                return Compute(placement, budget, checkpointing, cache, sequences, need, kept)
     if min(helds) < free:
         mend = "Lower max_context_tokens or max_completion_tokens, or use a smaller model."
     elif model.quantization != "4bit":
@@ -149,15 +150,15 @@ def _held_bytes(model: Blueprint, placement: Placement, trained: int | None) -> 
 
 
 def _activation_bytes(shape: Shape, placement: Placement, checkpointing: bool, longest: int) -> int:
-    """For each token: what the backward pass keeps, and half as much again for fragmentation."""
+    """For each token: what the backward pass keeps, and some more for fragmentation."""
     if isinstance(shape, Outline):
         layer = _general_layer_bytes(shape, placement.torch_dtype.itemsize, longest) * 3 // 2
     else:
-        heads = 2 * (shape.heads + shape.kv_heads) * shape.head_width
-        heads += heads // 2 if shape.family == "qwen3" else 0  # as they were before their norm
-        scores = 0 if placement.kernel == "native" else shape.heads * MAX_KEPT_KEYS
-        narrow = (2 * shape.mlp_width + scores) * placement.torch_dtype.itemsize
-        layer = ((2 * shape.width + heads) * 4 + narrow) * 3 // 2
+        queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
+        wide, narrow = 2 * shape.width + queries + 2 * keys, queries + 2 * shape.mlp_width
+        narrow += queries + keys if shape.family == "qwen3" else 0  # before their norm
+        narrow += 0 if placement.kernel == "native" else shape.heads * MAX_KEPT_KEYS
+        layer = (wide * 4 + narrow * placement.torch_dtype.itemsize) * 13 // 10
     if checkpointing:
         return shape.layers * shape.width * 4 + 2 * layer
     return (shape.layers + 1) * layer

@@ -18,9 +18,10 @@ Changes = dict[str, tuple[Any, Any]]  # by dotted key: the old value and the new
 
 SAMPLER_LIMITS = ("cache_tokens", "max_sequences")
 LENGTH_KEYS = ("train.max_steps", "train.epochs")
+_ARITHMETIC = ("dtype", "kernel")  # the machine that resumes a run may lack its own
 _FREE_KEYS = (
     *("compute.token_budget", "compute.activation_checkpointing", "compute.price_per_hour"),
-    *("compute.dtype", "compute.kernel"),  # the machine that resumes a run may lack them
+    *(f"compute.{name}" for name in _ARITHMETIC),
     *("environment.timeout_seconds", "environment.workers", "environment.max_check_calls"),
     *("environment.pip", "environment.secrets"),
     *("train.save_every", "train.save_at_steps", "train.keep_checkpoints", "train.teacher_url"),
@@ -88,7 +89,9 @@ def amended(run: RunFolder, manifest: Record, config: Config, root: Path) -> Rec
         elif section == "environments":
             member, _, name = name.partition(".")
             settings[section][member][name] = value[member][name]
-        elif section != "compute" or value[name] not in (None, "auto") or name == "price_per_hour":
+        elif section == "compute" and name in _ARITHMETIC:  # one was chosen to suit the other
+            settings[section] |= {both: value[both] for both in _ARITHMETIC}
+        elif section != "compute" or value[name] is not None or name == "price_per_hour":
             settings[section][name] = value[name]
     if not manifest["model"]["commit"] and not Path(settings["model"]).exists():
         # The project may have moved. The worker compares the model's digest.
@@ -130,7 +133,8 @@ def in_less_memory(manifest: Record, phase: str) -> Record | None:
         return None
     shrinking = [key for key in SAMPLER_LIMITS if key in manifest and phase != "update"]
     config = manifest["config"] | {"compute": lowered}
-    return _with_config(manifest, config) | {key: max(manifest[key] // 2, 1) for key in shrinking}
+    limits = {key: max(manifest[key] // 2, 1) for key in shrinking} | {"kept_tokens": 0}
+    return _with_config(manifest, config) | limits
 
 
 def store(run: RunFolder, manifest: Record) -> None:

@@ -50,6 +50,7 @@ def freeze_plan(plan: Plan, into: RunFolder) -> Record:
         "train_tasks": plan.schedule.tasks,
         "turns": plan.turns,
         "cache_tokens": plan.compute.cache_tokens,
+        "kept_tokens": plan.compute.kept_tokens,
         "max_sequences": plan.compute.max_sequences,
         "threads": torch.get_num_threads(),
     }

@@ -67,6 +67,8 @@ async def make_plan(
         cautions = manifest.get("cautions", [])  # of the originals, which may be gone
         # These shape the batches, and so their rounding.
         compute = replace(compute, **{k: manifest[k] for k in SAMPLER_LIMITS if k in manifest})
+        kept = 0 if compute.activation_checkpointing else manifest.get("kept_tokens", 0)
+        compute = replace(compute, kept_tokens=kept)
 
     resolved = config.updated(
         model=source.id,

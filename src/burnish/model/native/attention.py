@@ -9,7 +9,7 @@ from torch import Tensor
 from burnish.forest import Forest
 from burnish.model.attention import AttendBack
 from burnish.model.native.library import Library
-from burnish.model.native.structs import Problem
+from burnish.model.native.structs import Problem, address
 
 _MAX_SHARES = 8  # of a key head's tiles, since each has a whole table of gradients
 
@@ -31,7 +31,7 @@ class NativeAttention:
         mixed, log_totals = torch.empty(queries.shape), torch.empty(queries.shape[:2])
         self._library.call("attend", mixed, log_totals, self._problem(queries, keys, values))
 
-        def pull_back(grad: Tensor) -> tuple[Tensor, Tensor]:
+        def pull_back(grad: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             rows, heads, width = keys.shape
             threads = torch.get_num_threads()
             shares = min(threads // math.gcd(threads, heads), _MAX_SHARES)
@@ -46,11 +46,11 @@ class NativeAttention:
     def _problem(self, queries: Tensor, keys: Tensor, values: Tensor) -> Problem:
         tables, (count, heads, width) = (queries, keys, values), queries.shape
         assert count == len(self._columns[-1])
-        assert all(x.dtype == torch.float32 and x[0].is_contiguous() for x in tables)
+        assert all(x[0].is_contiguous() for x in tables)
         return Problem(
-            *(column.data_ptr() for column in self._columns),
+            *map(address, self._columns),
             *(count, self._window),
-            *(table.data_ptr() for table in tables),
+            *map(address, tables),
             *(table.stride(0) for table in tables),
             *(keys.shape[1], heads // keys.shape[1], width),
         )

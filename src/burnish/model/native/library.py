@@ -17,6 +17,7 @@ from torch import Tensor
 
 from burnish.caching import cache_folder
 from burnish.errors import shorten
+from burnish.model.native.structs import address
 from burnish.model.processor import processor_name
 
 SOURCES = Path(__file__).parent
@@ -49,7 +50,7 @@ def _to_c(argument: Argument) -> object:
     if type(argument) is int:
         return ctypes.c_int64(argument)
     if isinstance(argument, Tensor):
-        return ctypes.c_void_p(argument.data_ptr())
+        return ctypes.c_void_p(address(argument))
     if isinstance(argument, ctypes.Structure | ctypes.Array):
         return ctypes.byref(argument)
     return None if argument is None else ctypes.c_float(argument)

@@ -38,8 +38,8 @@ class NativeStep:
         rows = torch.tensor([(*row, node, index in firsts) for index, (row, node) in table])
         caches = (places.prompt_cache, places.row_cache)
         batch = structs.Batch(
-            *(structs.Cache(cache.data_ptr(), *cache.stride()[:4]) for cache in caches),
-            *(rows.data_ptr(), len(rows)),
+            *(structs.Cache(structs.address(cache), *cache.stride()[:4]) for cache in caches),
+            *(structs.address(rows), len(rows)),
             *(shape.kv_heads, shape.heads // shape.kv_heads, shape.head_width),
         )
         x, room = decoder.embed(tokens), torch.empty(4, len(tokens), self._widest)

@@ -2,11 +2,23 @@
 
 from ctypes import Structure, c_int64, c_void_p
 
+import torch
 from torch import Tensor
+
+from burnish.errors import RunError
+
+_READABLE = frozenset([torch.float32, torch.int32, torch.int64, torch.uint8])
 
 
 def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+    if tensor is None:
+        return None
+    if not tensor.is_cpu or tensor.dtype not in _READABLE:
+        raise RunError(
+            f"The native kernel was given {tensor.dtype} on {tensor.device}.",
+            mend="Leave torch's default dtype and device at float32 and the CPU.",
+        )
+    return tensor.data_ptr()
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
