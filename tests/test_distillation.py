@@ -36,6 +36,7 @@ from burnish.envs.episode import Question
 from burnish.envs.host import LocalHost
 from burnish.learner.reader import Reader
 from burnish.learner.teacher import WholeTeacher
+from burnish.learner.vocabulary import _divergence
 from burnish.sampler.engine import LocalSampler
 from burnish.sampler.protocol import Request
 from burnish.teaching.alignment import divergences
@@ -100,9 +101,9 @@ def teachers_prompt(tokenizer, turn, system):
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(264, 264), (264, 280), (300, 264)])
-@pytest.mark.parametrize("reward_weight", [0, 0.5])
+@pytest.mark.parametrize(("reward_weight", "share"), [(0, 0.5), (0.5, 0.2)])
 def test_3_the_whole_distribution_with_other_padding_template_and_prompt(
-    tmp_path, ours, theirs, reward_weight
+    tmp_path, ours, theirs, reward_weight, share
 ):
     long = {"max_position_embeddings": 2000}
     student = Loaded.of(save_model(tmp_path / "student", vocab_size=ours, **long))
@@ -126,12 +127,15 @@ def test_3_the_whole_distribution_with_other_padding_template_and_prompt(
             logits = reference_logits(peft, turn.ids)[len(turn.prompt) - 1 : -1]
             log_p = (logits / 0.7).log_softmax(-1)
             gain = reward_weight * (one.reward.score - mean) * reference_logprobs(peft, turn)
-            losses.append((log_p.exp() * (log_p - log_q)).sum(-1) - gain)
+            both = (1 - share) * log_p.exp() * (log_p - log_q) + share * log_q.exp() * (
+                log_q - log_p
+            )
+            losses.append(both.sum(-1) - gain)
     expected = torch.cat(losses).mean()
     expected.backward()
 
     algorithm, settings = configured("opd", whole=True, reward_weight=reward_weight)
-    whole = WholeTeacher(teacher.model, None, translator.end_ids, alone=not reward_weight)
+    whole = WholeTeacher(teacher.model, None, translator.end_ids, not reward_weight, share)
     for budget in (4096, 1):
         learner = learner_for(student, adapter, settings, teacher=whole, budget=budget)
         found = learner.backward(algorithm.examples([group]), algorithm.loss)
@@ -225,6 +229,12 @@ def test_the_teacher_reads_one_pair_of_thinking_tags(ours, theirs, reply, read):
     student, teacher = (ChatTemplate(make_tokenizer(source)) for source in (ours, theirs))
     translated = across(student, teacher, (*student.encode_rest(reply), END))
     assert teacher.decode(translated.prompt + translated.reply).endswith(f"|>{read}<|end|>")
+
+
+def test_an_answer_that_the_student_has_dropped_is_pulled_back():
+    dropped, taught = torch.tensor([[0.0, -30.0]]), torch.tensor([[0.1, 0.9]]).log()
+    slopes = [_divergence(dropped, taught.clone(), share)[1][0, 1] for share in (0.0, 0.5)]
+    assert slopes == pytest.approx([0, -0.45], abs=1e-6)
 
 
 def test_truncation_does_not_narrow_the_divergence(tiny):
@@ -454,3 +464,19 @@ def test_a_server_that_cannot_teach_is_found_before_a_run_is_made(
     with pytest.raises(burnish.InputError, match=cause):
         train(project, **settings)
     assert not project.run.exists()
+
+
+def test_forward_kl_acts_on_a_whole_distribution_and_is_refused_for_sampled_tokens(project):
+    save_teacher(project.folder / "teacher")
+    project.configure(
+        "opd", 'max_steps = 1\nteacher_model = "teacher"', rest="[eval]\nmax_examples = 0"
+    )
+    shares = {"reverse": 0.0, "forward": 1.0}
+    for name, share in shares.items():
+        train(project, name, train__forward_kl_share=share)
+    train(project, "default")
+    reverse, forward, default = (project.lines(run=run)[0]["loss"] for run in (*shares, "default"))
+    assert reverse != forward and default == pytest.approx((reverse + forward) / 2, rel=1e-4)
+    save_teacher(project.folder / "teacher", other_tokenizer())
+    with pytest.raises(burnish.InputError, match="would not act"):
+        train(project, "sampled", train__forward_kl_share=0.5)

@@ -119,7 +119,8 @@ def test_a_policy_loss(tiny, case, tmp_path):
         assert_same_gradient(learner, peft)
 
 
-def test_distillation(tiny, tmp_path):
+@pytest.mark.parametrize("forward_share", [0.0, 1.0])  # between them, TRL's is Jensen-Shannon
+def test_distillation(tiny, tmp_path, forward_share):
     teacher = Loaded.of(save_model(tmp_path / "teacher", "qwen3", hidden_size=48))
     adapter = tiny.adapter()
     peft = tiny.reference(adapter, tmp_path)
@@ -127,7 +128,7 @@ def test_distillation(tiny, tmp_path):
     trainer = trl.DistillationTrainer(
         peft,
         teacher.reference(),
-        arguments(trl.DistillationConfig, tmp_path, beta=1.0),
+        arguments(trl.DistillationConfig, tmp_path, beta=1 - forward_share),
         datasets.Dataset.from_list(rows()),
         processing_class=make_tokenizer(),
     )
@@ -136,7 +137,7 @@ def test_distillation(tiny, tmp_path):
 
     algorithm, train = configured("opd", whole=True)
     learner = learner_for(
-        tiny, adapter, train, None, WholeTeacher(teacher.model, None, (1, 1), True)
+        tiny, adapter, train, None, WholeTeacher(teacher.model, None, (1, 1), True, forward_share)
     )
     groups = [[Rollout(Task("", ""), (turn,))] for turn in turns_of(batch)]
     found = learner.backward(algorithm.examples(groups), algorithm.loss)

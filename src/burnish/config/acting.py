@@ -27,6 +27,7 @@ _OF_TEACHERS = (
     "teacher_tokenizer",
     "teacher_system",
     "reward_weight",
+    "forward_kl_share",
 )
 _IGNORED = {
     "sft": (*_OF_SAMPLING, *_OF_REWARDS, *_OF_CURRICULA, *_OF_TEACHERS),

@@ -76,6 +76,7 @@ class TrainConfig(Section):
     teacher_tokenizer: Text | None = None
     teacher_system: Annotated[str, Field(min_length=1, max_length=10**6)] | None = None
     reward_weight: NotNegative = 0.0
+    forward_kl_share: float = Field(default=0.5, ge=0, le=1)
     save_every: Count = 50
     save_at_steps: list[Count] = []
     keep_checkpoints: Count | None = None

@@ -95,6 +95,7 @@ class MicroBatch:
         return Wanted(
             logprob_slopes=not teacher.alone,
             teacher=lambda rows: teacher.logits(hidden[rows], self._model.vocabulary),
+            forward_share=teacher.forward_share,
         )
 
     def _column(self, by_turn: Iterable[float | Sequence[float]]) -> Tensor:

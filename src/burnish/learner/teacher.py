@@ -16,6 +16,7 @@ class WholeTeacher:
     adapter: Adapter | None
     end_ids: tuple[int, int]  # with which the student's template, and its own, end a turn
     alone: bool = False  # whether the divergence is the whole loss
+    forward_share: float = 0.0
 
     def view_of(self, turn: Turn) -> tuple[Ids, Ids]:
         """Its own prompt, and the student's reply."""

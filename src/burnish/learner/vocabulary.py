@@ -28,13 +28,14 @@ class Wanted(NamedTuple):
     logprob_slopes: bool = True
     entropy: bool = False
     teacher: Callable[[slice], Tensor] | None = None
+    forward_share: float = 0.0  # of KL(teacher ‖ model) in the divergence
 
 
 class Readings(NamedTuple):
     """One entry for each prediction. What was not wanted is 0."""
 
     logprobs: Tensor
-    divergence: Tensor  # KL(model ‖ teacher)
+    divergence: Tensor  # from the teacher
     entropy: Tensor  # without a gradient
 
 
@@ -78,7 +79,8 @@ class _Read(torch.autograd.Function):
                 found.entropy[rows] = torch.special.entr(logprobs.exp()).sum(-1)
             if wanted.teacher:
                 taught = log_distribution(wanted.teacher(rows), temperatures, teacher_masks)
-                found.divergence[rows], slope = _kl(logprobs if wider is None else wider, taught)
+                own = logprobs if wider is None else wider
+                found.divergence[rows], slope = _divergence(own, taught, wanted.forward_share)
                 if divergence_slopes is not None:
                     divergence_slopes[rows] = pull_back(slope) / divisors
             if logprob_slopes is not None:
@@ -95,9 +97,14 @@ class _Read(torch.autograd.Function):
         return sum(rest, first), None, None, None
 
 
-def _kl(logprobs: Tensor, taught: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's divergence, and its slope along the logits. Overwrites `taught`."""
+def _divergence(logprobs: Tensor, taught: Tensor, forward_share: float) -> tuple[Tensor, Tensor]:
+    """Each row's divergence, and its slope along the logits. Overwrites `taught`.
+
+    The slope of KL(model ‖ teacher) vanishes with a token's probability, so by itself it never
+    brings back an answer that the model has dropped. That of KL(teacher ‖ model) does not.
+    """
+    ours, theirs = logprobs.exp(), taught.exp()
     gap = taught.neg_().add_(logprobs).masked_fill_(logprobs.isneginf(), 0)
-    probabilities = logprobs.exp()
-    divergence = (probabilities * gap).sum(-1)
-    return divergence, gap.sub_(divergence[:, None]).mul_(probabilities)
+    reverse, forward = torch.linalg.vecdot(ours, gap), -torch.linalg.vecdot(theirs, gap)
+    slope = gap.sub_(reverse[:, None]).mul_(ours).lerp_(ours.sub_(theirs), forward_share)
+    return reverse.lerp(forward, forward_share), slope

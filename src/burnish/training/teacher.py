@@ -143,6 +143,12 @@ class Teacher:
         train, translator = self.job.config.train, self.translator
         if self.is_whole:
             self._refuse_misfit_controls()
+        elif "forward_kl_share" in self.job.requested.train.model_fields_set:
+            raise InputError(
+                "This teacher grades only the sampled tokens, so forward_kl_share would not act.",
+                key="train.forward_kl_share",
+                mend="Remove it, or use a local teacher with the student's tokenizer.",
+            )
         some = problems[:: max(1, len(problems) // _PROMPTS_CHECKED)]
         try:
             prompts = [translator.prompt(Turn((), Sample(()), question=p.opening)) for p in some]
@@ -172,7 +178,7 @@ class Teacher:
             return Grader(self.translator, self.context, score), None
         train = self.job.config.train
         alone = not (train.reward_weight or train.kl_penalty_coef)
-        whole = WholeTeacher(model, adapter, self.translator.end_ids, alone)
+        whole = WholeTeacher(model, adapter, self.translator.end_ids, alone, train.forward_kl_share)
         return Grader(self.translator, self.context, None), whole
 
     def _remote(self, on_progress: Callable[[], None] = lambda: None) -> RemoteTeacher:
