@@ -35,7 +35,7 @@ import burnish
 from burnish.envs.episode import Question
 from burnish.envs.host import LocalHost
 from burnish.learner.reader import Reader
-from burnish.learner.teacher import WholeTeacher
+from burnish.learner.teacher import ForeignTeacher, WholeTeacher
 from burnish.learner.vocabulary import _divergence
 from burnish.sampler.engine import LocalSampler
 from burnish.sampler.protocol import Request
@@ -175,7 +175,7 @@ def across(student, teacher, tokens, finish_reason="stop"):
 def test_tokenizers_are_aligned_at_shared_offsets_and_the_stop_has_its_own_span():
     student, teacher = ChatTemplate(make_tokenizer()), ChatTemplate(other_tokenizer())
     tokens = (*student.encode_rest("yes abno é"), END)
-    _, reply, spans = across(student, teacher, tokens)
+    _, reply, spans, _ = across(student, teacher, tokens)
     assert [(student.decode(tokens[a]), teacher.decode(reply[b])) for a, b in spans] == [
         ("yes", " yes"),
         (" ", " "),
@@ -199,7 +199,7 @@ def test_any_tokens_are_covered_once_on_both_sides():
         body = tuple(rng.randrange(4, 260) for _ in range(rng.randrange(12)))
         ends = trial % 3 > 0 or not body
         tokens = (*body, student.stop_ids[0]) if ends else body
-        _, reply, spans = across(student, teacher, tokens, "stop" if ends else "length")
+        _, reply, spans, _ = across(student, teacher, tokens, "stop" if ends else "length")
         assert sum((tokens[ours] for ours, _ in spans), ()) == tokens
         assert sum((reply[theirs] for _, theirs in spans), ()) == reply
         assert (reply[-1:] == teacher.stop_ids) == ends
@@ -420,13 +420,14 @@ def server(project, monkeypatch):
 
 def test_a_remote_teacher_teaches_what_it_would_locally_through_an_outage(project, server):
     quick = {"eval__max_examples": 0, "train__max_steps": 2, "train__reward_weight": 0.5}
+    quick["compute__dtype"] = "float32"  # as on the server
     server.faults = [None, None, 503] + [503] * 200
     with pytest.raises(burnish.RunError, match="HTTP 503"):
         train(project, **quick)
     server.faults = [None] * 5 + [503]
     train(project, **quick)
     project.configure("opd", f'{OPD}teacher_model = "teacher"')
-    train(project, "local", **quick)
+    train(project, "local", **quick, train__forward_kl_share=0.0)
     for remote, local in zip(project.lines(), project.lines(run="local"), strict=True):
         assert remote["divergence"] == pytest.approx(local["divergence"], rel=1e-3)
         assert remote["grad_norm"] == pytest.approx(local["grad_norm"], rel=1e-3)
@@ -466,7 +467,7 @@ def test_a_server_that_cannot_teach_is_found_before_a_run_is_made(
     assert not project.run.exists()
 
 
-def test_forward_kl_acts_on_a_whole_distribution_and_is_refused_for_sampled_tokens(project):
+def test_forward_kl_acts_on_a_whole_distribution(project):
     save_teacher(project.folder / "teacher")
     project.configure(
         "opd", 'max_steps = 1\nteacher_model = "teacher"', rest="[eval]\nmax_examples = 0"
@@ -477,6 +478,49 @@ def test_forward_kl_acts_on_a_whole_distribution_and_is_refused_for_sampled_toke
     train(project, "default")
     reverse, forward, default = (project.lines(run=run)[0]["loss"] for run in (*shares, "default"))
     assert reverse != forward and default == pytest.approx((reverse + forward) / 2, rel=1e-4)
-    save_teacher(project.folder / "teacher", other_tokenizer())
+
+
+def test_forward_kl_is_refused_with_a_remote_teacher(project, server):
     with pytest.raises(burnish.InputError, match="would not act"):
-        train(project, "sampled", train__forward_kl_share=0.5)
+        train(project, train__forward_kl_share=0.5)
+
+
+def test_a_teachers_tokens_become_the_students_first_token_of_the_same_text(tiny):
+    theirs, ours = other_tokenizer(), tiny.template.tokenizer
+    within, opening = Translator(tiny.template, ChatTemplate(theirs)).counterparts()
+    spaced, fragment = theirs.convert_tokens_to_ids(["Ġy", "Ã"])
+    assert [ours.decode([table[spaced]]) for table in (within, opening)] == [" ", "y"]
+    assert within[fragment] == opening[theirs.convert_tokens_to_ids("Ġ")] == -1
+    assert within[theirs.eos_token_id] == opening[theirs.eos_token_id] == END
+
+
+def test_3_a_teacher_with_another_tokenizer_guides_where_both_start_a_token(tmp_path):
+    long = {"max_position_embeddings": 2000}
+    student = Loaded.of(save_model(tmp_path / "student", **long))
+    teacher = Loaded.of(save_teacher(tmp_path / "teacher", other_tokenizer(), **long))
+    translator, adapter = Translator(student.template, teacher.template), student.adapter()
+    grader = Grader(translator, 2000, scoring(Reader(teacher.model, 64), None))
+    group, tables = graded_group(student, adapter, grader, 1.0), translator.counterparts()
+
+    peft, plain_teacher, losses = student.reference(adapter, tmp_path), teacher.reference(), []
+    turns = [turn for one in group for turn in one.turns]
+    for turn in turns:
+        grade = turn.grade
+        log_p = reference_logits(peft, turn.ids)[len(turn.prompt) - 1 : -1].log_softmax(-1)
+        taught = reference_logits(plain_teacher, grade.prompt + grade.reply).detach().softmax(-1)
+        for index, (token, start) in enumerate(zip(turn.sample.tokens, grade.starts, strict=True)):
+            losses.append(0.7 * grade.divergence[index] * log_p[index, token])
+            if start is not None:
+                q, table = torch.zeros(log_p.shape[1]), dict(enumerate(tables[index == 0]))
+                for theirs, mass in enumerate(taught[len(grade.prompt) - 1 + start]):
+                    q[table[theirs] if table.get(theirs, -1) >= 0 else token] += mass
+                losses[-1] = losses[-1] - 0.3 * (q * log_p[index]).sum()
+    torch.stack(losses).mean().backward()
+    assert any(None in turn.grade.starts for turn in turns)
+
+    algorithm, settings = configured("opd", forward_kl_share=0.3)
+    guide = ForeignTeacher(teacher.model, None, tables)
+    for budget in (4096, 1):
+        learner = learner_for(student, adapter, settings, teacher=guide, budget=budget)
+        learner.backward(algorithm.examples([group]), algorithm.loss)
+        assert_same_gradient(learner, peft)

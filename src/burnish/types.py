@@ -131,6 +131,10 @@ class Grade:
 
     prompt: Ids = ()
     divergence: tuple[float, ...] = ()  # log p of the student, less that of the teacher
+    # With another tokenizer: the teacher's spelling, and where in it each of the student's tokens
+    # starts. None is for one that starts within a token of the teacher's.
+    reply: Ids = ()
+    starts: tuple[int | None, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class Opd(Grpo):
 
     whole: bool = True  # whether the teacher's whole distribution is known
     reward_weight: float = 0.0
+    forward_share: float = 0.0  # of a teacher's guidance, where it gives any
 
     def examples(self, groups: Sequence[Group]) -> list[Example]:
         """A teacher can grade an episode that has no score."""
@@ -38,7 +39,10 @@ class Opd(Grpo):
     def _pursuit(self, targets: "Targets") -> "Tensor":
         advantages = self.reward_weight * targets.advantages
         if not self.whole:
-            return self.policy.of(replace(targets, advantages=advantages - targets.divergence))
+            share = 0.0 if targets.guidance is None else self.forward_share
+            advantages = advantages - (1 - share) * targets.divergence
+            sampled = self.policy.of(replace(targets, advantages=advantages))
+            return sampled if targets.guidance is None else sampled + share * targets.guidance
         if not self.reward_weight:
             return targets.divergence
         return targets.divergence + self.policy.of(replace(targets, advantages=advantages))

@@ -11,7 +11,7 @@ from burnish.errors import RunError
 from burnish.learner.optimiser import Optimiser
 from burnish.learner.reader import Reader
 from burnish.learner.targets import Loss, MicroBatch
-from burnish.learner.teacher import WholeTeacher
+from burnish.learner.teacher import LocalTeacher
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
 from burnish.model.memory import Compute
@@ -26,7 +26,7 @@ class Method:
 
     origin: Adapter | None = None  # of a resumed run: its adapter before step 1
     anchored: bool = False  # whether targets need their log-probabilities under the origin
-    teacher: WholeTeacher | None = None
+    teacher: LocalTeacher | None = None
     entropy_quantile: float = 1.0
     updates: int = 1
     lora_plus_ratio: float = 1.0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from burnish.learner.packing import pack
 from burnish.learner.targets import MicroBatch
-from burnish.learner.teacher import WholeTeacher
+from burnish.learner.teacher import LocalTeacher
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
 from burnish.types import Example
@@ -19,7 +19,7 @@ class Reader:
     model: Backend
     token_budget: int
     on_progress: Callable[[], None] = lambda: None
-    teacher: WholeTeacher | None = None
+    teacher: LocalTeacher | None = None
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[list[int], MicroBatch]]:
         """Each with the indices of its examples."""

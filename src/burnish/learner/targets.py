@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from burnish.forest import Forest
-from burnish.learner.teacher import WholeTeacher
+from burnish.learner.teacher import ForeignTeacher, LocalTeacher
 from burnish.learner.vocabulary import Prediction, Readings, Wanted, read
 from burnish.model.backend import Backend
 from burnish.model.lora import Adapter
@@ -27,6 +27,7 @@ class Targets:
     divergence: Tensor  # from the teacher; a constant, unless its whole distribution is known
     reference: Tensor | None = None  # log-probabilities under the starting adapter
     kept: Tensor | None = None  # whether its entropy is among the step's highest
+    guidance: Tensor | None = None  # KL(teacher ‖ model), of a teacher with another tokenizer
 
     @property
     def drift(self) -> Tensor:
@@ -44,14 +45,15 @@ class MicroBatch:
     """Targets may share a node. Those that are alike in every way are computed once."""
 
     def __init__(
-        self, model: Backend, examples: Sequence[Example], teacher: WholeTeacher | None = None
+        self, model: Backend, examples: Sequence[Example], teacher: LocalTeacher | None = None
     ) -> None:
         self._model, self._examples, self._teacher = model, examples, teacher
         self._turns = [turn for example in examples for turn in example.rollout.turns]
         self.forest, nodes = _hang((turn.prompt, turn.sample.tokens) for turn in self._turns)
         teacher_nodes = [0] * len(nodes)
         if teacher:
-            self._teacher_forest, teacher_nodes = _hang(map(teacher.view_of, self._turns))
+            self._views = list(map(teacher.view_of, self._turns))
+            self._teacher_forest, teacher_nodes = _hang_views(self._views)
         drawn = ((turn, *pair) for turn in self._turns for pair in enumerate(turn.sample.tokens))
         predictions = [
             _prediction(node, teacher_node, *draw)
@@ -73,13 +75,18 @@ class MicroBatch:
         advantages = (value for one in examples for value in one.turn_advantages)
         numbers = [number for number, one in enumerate(examples) for _ in one.rollout.turns]
         graded = (turn.grade.divergence if turn.grade else () for turn in self._turns)
+        exact, guidance = found.divergence, None
+        if isinstance(self._teacher, ForeignTeacher):
+            aligned = ([start is not None for start in starts] for _, _, starts in self._views)
+            exact, guidance = torch.zeros_like(exact), exact * self._column(aligned)
         return Targets(
             logprobs=found.logprobs,
             recorded=self._column(turn.sample.logprobs or math.nan for turn in self._turns),
             advantages=self._column(advantages),
             rollouts=self._column(numbers).long(),
             weights=self._column(examples[number].weight for number in numbers),
-            divergence=found.divergence + self._column(values or 0.0 for values in graded),
+            divergence=exact + self._column(values or 0.0 for values in graded),
+            guidance=guidance,
         )
 
     def _read(self, adapter: Adapter | None, checkpointing: bool, wanted: Wanted) -> Readings:
@@ -88,13 +95,15 @@ class MicroBatch:
         found = read(hidden, self._model, self._distinct, wanted)
         return Readings(*(column.index_select(0, self._spread) for column in found))
 
-    def _taught_by(self, teacher: WholeTeacher) -> Wanted:
+    def _taught_by(self, teacher: LocalTeacher) -> Wanted:
         nodes = [one.teacher_node for one in self._distinct]
         with torch.no_grad():
             hidden = _hidden(teacher.model, self._teacher_forest, nodes, teacher.adapter, False)
         return Wanted(
             logprob_slopes=not teacher.alone,
-            teacher=lambda rows: teacher.logits(hidden[rows], self._model.vocabulary),
+            teacher=lambda rows: teacher.logits(
+                hidden[rows], self._distinct[rows], self._model.vocabulary
+            ),
             forward_share=teacher.forward_share,
         )
 
@@ -110,7 +119,9 @@ def _prediction(node: int, teacher_node: int, turn: Turn, index: int, token: int
     """Truncation would hide the teacher's choice just where the student is sure and wrong."""
     mask = turn.mask(index)
     teacher_mask = Mask(mask.barred) if turn.sampling.truncates else mask
-    return Prediction(node, token, turn.sampling.temperature, mask, teacher_node, teacher_mask)
+    opens = index == 0 and not (turn.question and turn.question.prefill)
+    temperature = turn.sampling.temperature
+    return Prediction(node, token, temperature, mask, teacher_node, teacher_mask, opens)
 
 
 def _hang(turns: Iterable[tuple[Ids, Ids]]) -> tuple[Forest, list[int]]:
@@ -119,6 +130,15 @@ def _hang(turns: Iterable[tuple[Ids, Ids]]) -> tuple[Forest, list[int]]:
     forest = Forest.of([(prompt + reply)[:-1] for prompt, reply in pairs])
     paths = zip(pairs, forest.paths, strict=True)
     return forest, [node for (prompt, _), path in paths for node in path[len(prompt) - 1 :]]
+
+
+def _hang_views(views: Sequence[tuple[Ids, Ids, Sequence[int | None]]]) -> tuple[Forest, list[int]]:
+    """A teacher's forest, and its node for each of the student's tokens. Any will do for None."""
+    forest = Forest.of([(prompt + reply)[:-1] for prompt, reply, _ in views])
+    paths = zip(views, forest.paths, strict=True)
+    return forest, [
+        path[len(p) - 1 + (start or 0)] for (p, _, starts), path in paths for start in starts
+    ]
 
 
 def _hidden(

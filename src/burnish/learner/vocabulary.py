@@ -20,6 +20,7 @@ class Prediction(NamedTuple):
     mask: Mask
     teacher_node: int
     teacher_mask: Mask  # the tokens over which the divergence is taken
+    opens: bool  # whether it is the first token of a whole reply
 
 
 class Wanted(NamedTuple):
@@ -65,7 +66,9 @@ class _Read(torch.autograd.Function):
         divergence_slopes = zeros(*hidden.shape) if sloped and wanted.teacher else None
         size = max(1, CHUNK_LOGITS // model.vocabulary)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            _, chosen, temperatures, masks, _, teacher_masks = zip(*predictions[rows], strict=True)
+            _, chosen, temperatures, masks, _, teacher_masks, _ = zip(
+                *predictions[rows], strict=True
+            )
             tokens = torch.tensor(chosen, device=hidden.device)[:, None]
             divisors = torch.tensor([t or 1.0 for t in temperatures], device=hidden.device)[:, None]
             logits, pull_back = model.logits(hidden[rows])

@@ -54,9 +54,14 @@ class Grader:
         theirs = await self.teacher([(one.prompt, one.reply) for _, one in pairs])
         ours = await _unshaped([turn for turn, _ in pairs], student)
         return [
-            None if taught is None else Grade(divergence=divergences(one.spans, own or (), taught))
-            for (_, one), own, taught in zip(pairs, ours, theirs, strict=True)
+            None if taught is None else _grade(turn, one, own or (), taught)
+            for (turn, one), own, taught in zip(pairs, ours, theirs, strict=True)
         ]
+
+
+def _grade(turn: Turn, read: Translated, own: Sequence[float], taught: Sequence[float]) -> Grade:
+    divergence = divergences(read.spans, own, taught)
+    return Grade(read.prompt, divergence, read.reply, read.starts(len(turn.sample.tokens)))
 
 
 def _with_grades(rollout: Rollout, grades: list[Grade | None]) -> Rollout:

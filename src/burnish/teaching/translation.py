@@ -20,6 +20,12 @@ class Translated(NamedTuple):
     prompt: Ids
     reply: Ids
     spans: list[tuple[slice, slice]]  # of the student's reply and of this one, for the same text
+    gap_tokens: int = 0  # with which this one starts, and that hold only its template's spacing
+
+    def starts(self, tokens: int) -> tuple[int | None, ...]:
+        """For each of the student's tokens that starts a span, where that starts in this reply."""
+        starts = {ours.start: max(theirs.start, self.gap_tokens) for ours, theirs in self.spans}
+        return tuple(map(starts.get, range(tokens)))
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ class Translator:
         prompt, sample = self.prompt(turn), turn.sample
         ends = sample.finish_reason == "stop" and not sample.stop_sequence
         body = sample.tokens[:-1] if ends else sample.tokens
+        gap_tokens = 0
         if self.same_tokens:
             reply, spans = body, [(slice(n, n + 1),) * 2 for n in range(len(body))]
         else:
@@ -71,12 +78,32 @@ class Translator:
             our_gap, their_gap = ("", "") if is_begun else self._gaps
             ours = spell(self.student.decode, turn.prompt, body).without(our_gap)
             reply = self.teacher.encode_rest(their_gap + ours.text) if body else ()
-            spans = shared_spans(ours, spell(self.teacher.decode, prompt, reply).without(their_gap))
+            theirs = spell(self.teacher.decode, prompt, reply).without(their_gap)
+            spans, gap_tokens = shared_spans(ours, theirs), theirs.cuts.get(0, 0)
         if ends:
             spans.append((slice(len(body), None), slice(len(reply), None)))
             is_usual = sample.tokens[-1] == self.end_ids[0] or not self.same_tokens
             reply += (self.end_ids[1] if is_usual else sample.tokens[-1],)
-        return Translated(prompt, reply, spans)
+        return Translated(prompt, reply, spans, gap_tokens)
+
+    def counterparts(self) -> tuple[list[int], list[int]]:
+        """For each teacher's token, the longest of the student's that its text starts with, or -1.
+
+        The second list is for the first token of a reply, where each template has its own spacing.
+        """
+        ours, theirs = _token_texts(self.student), _token_texts(self.teacher)
+        spelling = {text: token for token, text in reversed(list(enumerate(ours))) if text}
+        our_gap, their_gap = self._gaps
+
+        def longest(text: str) -> int:
+            prefixes = (text[:length] for length in range(len(text), 0, -1))
+            return next((spelling[prefix] for prefix in prefixes if prefix in spelling), -1)
+
+        bare = (text.removeprefix(their_gap) for text in theirs)
+        tables = list(map(longest, theirs)), [longest(text and our_gap + text) for text in bare]
+        for table in tables:
+            table[self.end_ids[1]] = self.end_ids[0]
+        return tables
 
     def _thinking_as_the_student(self, own: Prompt, turn: Turn) -> Ids:
         """Only one of the two templates may open the reasoning in its prompt."""
@@ -97,3 +124,14 @@ class Translator:
         tools = [_TOOL] if "tool_calls" in reply else []
         templates = (self.student, self.teacher)
         return [one.gold_turn([GREETING], reply, tools).sample.tokens for one in templates]
+
+
+def _token_texts(template: ChatTemplate) -> list[str]:
+    """As each reads within a text. Special tokens, and parts of a character, have none."""
+    tokenizer, before = template.tokenizer, template.encode_rest("a")
+    pairs = [[*before, token] for token in range(max(tokenizer.get_vocab().values()) + 1)]
+    lead = len(tokenizer.decode(list(before)))
+    texts = tokenizer.batch_decode(
+        pairs, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    return ["" if "\ufffd" in text else text[lead:] for text in texts]

@@ -10,7 +10,7 @@ from burnish.algorithms.protocol import Algorithm
 from burnish.algorithms.sft import Sft
 from burnish.config.schema import TrainConfig
 from burnish.learner.learner import Method
-from burnish.learner.teacher import WholeTeacher
+from burnish.learner.teacher import LocalTeacher
 from burnish.model.lora import Adapter
 from burnish.training.borrowing import Borrowed
 from burnish.training.functions import UserFunction
@@ -44,10 +44,11 @@ def make_algorithm(job: Job, borrowed: Borrowed, whole_teacher: bool) -> Algorit
     }
     if config.algorithm == "grpo":
         return Grpo(**controls)
-    return Opd(**controls, whole=whole_teacher, reward_weight=train.reward_weight)
+    controls |= {"reward_weight": train.reward_weight, "forward_share": train.forward_kl_share}
+    return Opd(**controls, whole=whole_teacher)
 
 
-def make_method(train: TrainConfig, origin: Adapter, teacher: WholeTeacher | None) -> Method:
+def make_method(train: TrainConfig, origin: Adapter, teacher: LocalTeacher | None) -> Method:
     return Method(
         origin,
         anchored=train.kl_penalty_coef > 0,

@@ -9,7 +9,7 @@ import torch
 from burnish.config.schema import ComputeConfig
 from burnish.errors import BurnishError, InputError
 from burnish.learner.reader import Reader
-from burnish.learner.teacher import WholeTeacher
+from burnish.learner.teacher import ForeignTeacher, LocalTeacher, WholeTeacher
 from burnish.model.backend import Backend
 from burnish.model.blueprint import Blueprint
 from burnish.model.lora import Adapter
@@ -143,11 +143,11 @@ class Teacher:
         train, translator = self.job.config.train, self.translator
         if self.is_whole:
             self._refuse_misfit_controls()
-        elif "forward_kl_share" in self.job.requested.train.model_fields_set:
+        elif train.teacher_url and "forward_kl_share" in self.job.requested.train.model_fields_set:
             raise InputError(
-                "This teacher grades only the sampled tokens, so forward_kl_share would not act.",
+                "A remote teacher grades only the sampled tokens, so forward_kl_share would not act.",
                 key="train.forward_kl_share",
-                mend="Remove it, or use a local teacher with the student's tokenizer.",
+                mend="Remove it, or use a local teacher.",
             )
         some = problems[:: max(1, len(problems) // _PROMPTS_CHECKED)]
         try:
@@ -167,16 +167,19 @@ class Teacher:
 
     def load(
         self, student: Backend, compute: Compute, on_progress: Callable[[], None]
-    ) -> tuple[Grader, WholeTeacher | None]:
+    ) -> tuple[Grader, LocalTeacher | None]:
         if self.model is None:
             return Grader(self.translator, self.context, self._remote(on_progress).score), None
         model = self.model.load(compute.placement, on_progress) if self.own_weights else student
         shapes = self.model.adapted(None)
         adapter = Adapter.load(self.adapter, shapes, model.device) if self.adapter else None
+        train = self.job.config.train
         if not self.is_whole:
             score = scoring(Reader(model, compute.token_budget, on_progress), adapter)
-            return Grader(self.translator, self.context, score), None
-        train = self.job.config.train
+            grader = Grader(self.translator, self.context, score)
+            if not train.forward_kl_share:
+                return grader, None
+            return grader, ForeignTeacher(model, adapter, self.translator.counterparts())
         alone = not (train.reward_weight or train.kl_penalty_coef)
         whole = WholeTeacher(model, adapter, self.translator.end_ids, alone, train.forward_kl_share)
         return Grader(self.translator, self.context, None), whole
