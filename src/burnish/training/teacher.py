@@ -136,6 +136,8 @@ class Teacher:
             place = f"at {train.teacher_url}" if train.teacher_url else "on the student's weights"
         signal = "its whole distribution" if self.is_whole else "the sampled tokens"
         aligned = "" if self.translator.same_tokens else ", aligned across tokenizers"
+        if aligned and self.model and train.forward_kl_share:
+            aligned += ", and what it would write"
         return f"teacher  {train.teacher_model}, {place}: {signal}{aligned}"
 
     async def check(self, problems: Sequence[Problem]) -> list[str]:
@@ -145,7 +147,7 @@ class Teacher:
             self._refuse_misfit_controls()
         elif train.teacher_url and "forward_kl_share" in self.job.requested.train.model_fields_set:
             raise InputError(
-                "A remote teacher grades only the sampled tokens, so forward_kl_share would not act.",
+                "A remote teacher grades only sampled tokens, so forward_kl_share would not act.",
                 key="train.forward_kl_share",
                 mend="Remove it, or use a local teacher.",
             )
