@@ -23,17 +23,21 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)
     parser.add_argument("--only", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--memory", action="store_true", help="only 8 steps, and no evaluation")
     args = parser.parse_args()
     restaurants = Restaurants(args.data, args.runs)
     for name in args.only:
         settings = ("train.max_examples=1000", SHORT_REPLIES, *KINDS[name])
+        if args.memory:
+            name, settings = (
+                f"{name}-memory",
+                (*settings, "train.max_steps=8", "eval.max_examples=0"),
+            )
         verdict, _ = restaurants.train(name, LARGE, "sft", *settings)
         peak = max(line["memory_bytes"] for line in restaurants.lines(name, "usage.jsonl"))
-        print(
-            f"{name}: {verdict['base']['score']:.1%} -> {verdict['tuned']['score']:.1%}, "
-            f"loss {verdict['tuned']['loss']:.4f}, at most {peak / 1e9:.2f} GB",
-            flush=True,
-        )
+        base, tuned = verdict["base"], verdict["tuned"]
+        scores = "" if args.memory else f"{base['score']:.1%} -> {tuned['score']:.1%}, "
+        print(f"{name}: {scores}at most {peak / 1e9:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import gc
 import random
 
 import pytest
@@ -139,16 +140,18 @@ def test_checkpointing_keeps_far_fewer_activations(tmp_path):
     loaded = Loaded.of(save_model(tmp_path, num_hidden_layers=8))
     examples = [example((random_ids(random.Random(0), 400), (5, 6)))]
 
-    def kept(checkpointing):
-        sizes = []
-        learner = Learner(loaded.model, loaded.adapter(), loaded.compute(4096, checkpointing))
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda tensor: tensor
-        ):
-            learner.backward(examples, Sft().loss)
-        return sum(sizes)
+    def held():
+        storages = (one.untyped_storage() for one in gc.get_objects() if type(one) is torch.Tensor)
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    assert kept(True) < kept(False) / 5
+    def kept(checkpointing):
+        learner = Learner(loaded.model, loaded.adapter(), loaded.compute(4096, checkpointing))
+        gc.collect()
+        sizes = [held()]
+        learner.backward(examples, lambda targets: sizes.append(held()) or Sft().loss(targets))
+        return sizes[1] - sizes[0]
+
+    assert 0 < kept(True) < kept(False) / 5
 
 
 def test_the_rate_warms_up_then_decays_and_is_never_zero():

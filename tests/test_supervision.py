@@ -187,12 +187,12 @@ def test_running_out_of_memory_lowers_the_token_budget(job, monkeypatch):
         "import sys\n"
         "if 'worker_program' in str(sys.orig_argv):\n"
         "    import torch\n"
-        "    from burnish.learner import learner\n"
-        "    pack = learner.pack\n"
-        "    def hungry_pack(examples, budget):\n"
+        "    from burnish.learner import reader\n"
+        "    pack = reader.pack\n"
+        "    def hungry_pack(examples, budget, shared):\n"
         "        torch.empty(2**60 if budget > 300 and torch.is_grad_enabled() else 1).sum()\n"
-        "        return pack(examples, budget)\n"
-        "    learner.pack = hungry_pack\n"
+        "        return pack(examples, budget, shared)\n"
+        "    reader.pack = hungry_pack\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(job.project.write("site/sitecustomize.py", greedy).parent))
     job.configure("[compute]\ntoken_budget = 400")
