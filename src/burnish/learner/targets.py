@@ -49,11 +49,12 @@ class MicroBatch:
     ) -> None:
         self._model, self._examples, self._teacher = model, examples, teacher
         self._turns = [turn for example in examples for turn in example.rollout.turns]
-        self.forest, nodes = _hang((turn.prompt, turn.sample.tokens) for turn in self._turns)
+        own = [(t.prompt, t.sample.tokens, range(len(t.sample.tokens))) for t in self._turns]
+        self.forest, nodes = _hang(own)
         teacher_nodes = [0] * len(nodes)
         if teacher:
             self._views = list(map(teacher.view_of, self._turns))
-            self._teacher_forest, teacher_nodes = _hang_views(self._views)
+            self._teacher_forest, teacher_nodes = _hang(self._views)
         drawn = ((turn, *pair) for turn in self._turns for pair in enumerate(turn.sample.tokens))
         predictions = [
             _prediction(node, teacher_node, *draw)
@@ -124,21 +125,16 @@ def _prediction(node: int, teacher_node: int, turn: Turn, index: int, token: int
     return Prediction(node, token, temperature, mask, teacher_node, teacher_mask, opens)
 
 
-def _hang(turns: Iterable[tuple[Ids, Ids]]) -> tuple[Forest, list[int]]:
-    """For (prompt, reply) pairs: their forest, and the node that predicts each token of a reply."""
-    pairs = list(turns)
-    forest = Forest.of([(prompt + reply)[:-1] for prompt, reply in pairs])
-    paths = zip(pairs, forest.paths, strict=True)
-    return forest, [node for (prompt, _), path in paths for node in path[len(prompt) - 1 :]]
+def _hang(views: Sequence[tuple[Ids, Ids, Sequence[int | None]]]) -> tuple[Forest, list[int]]:
+    """The forest of (prompt, reply, starts), and the node that predicts each start in its reply.
 
-
-def _hang_views(views: Sequence[tuple[Ids, Ids, Sequence[int | None]]]) -> tuple[Forest, list[int]]:
-    """A teacher's forest, and its node for each of the student's tokens. Any will do for None."""
+    Any node will do for a start of None.
+    """
     forest = Forest.of([(prompt + reply)[:-1] for prompt, reply, _ in views])
-    paths = zip(views, forest.paths, strict=True)
-    return forest, [
-        path[len(p) - 1 + (start or 0)] for (p, _, starts), path in paths for start in starts
-    ]
+    nodes = []
+    for (prompt, _, starts), path in zip(views, forest.paths, strict=True):
+        nodes += [path[len(prompt) - 1 + (start or 0)] for start in starts]
+    return forest, nodes
 
 
 def _hidden(

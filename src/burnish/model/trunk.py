@@ -63,9 +63,8 @@ class Trunk:
         parents = forest.parents()
         for node in fresh:
             parent = parents[node]
-            self._slots[ABSENT if parent is None else slots[parent], forest.tokens[node]] = slots[
-                node
-            ]
+            above = ABSENT if parent is None else slots[parent]
+            self._slots[above, forest.tokens[node]] = slots[node]
 
     def find(self, forest: Forest, at: Collection[int]) -> list[int]:
         """Each node's slot. One whose hidden state is wanted is absent, with all below it."""
