@@ -6,7 +6,6 @@
 
 #define KEYS_AT_ONCE 48
 #define WIDE TILE_COLUMNS
-#define ALIGNED __attribute__((aligned(64)))
 #define EACH_VECTOR(lane) _Pragma("GCC unroll 4") for (int lane = 0; lane < WIDE; lane += LANES)
 
 typedef struct {

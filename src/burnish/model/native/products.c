@@ -4,6 +4,7 @@
 #include "int16.h"
 #include "kernels.h"
 #include "matrices.h"
+#include "tasks.h"
 
 #define ROWS_AT_ONCE (24 * TILE_ROWS)
 #define LOW_ROWS 32
@@ -30,12 +31,16 @@ static Span ranks_that_reach(Size column, Size columns, const Part *parts, Size 
     return ranks;
 }
 
-static void project_down(const Product *p, Size row, Size first_rank) {
+// One share of what some rows need first: their codes, and their way through the first factor.
+static void prepare(const Product *p, Size row, Size share, Size shares) {
     const Factors *f = p->factors;
     const Size inputs = p->weight->inputs, height = least(LOW_ROWS, p->rows - row);
+    for (Size i = height * share / shares; p->weight->steps && i < height * (share + 1) / shares;
+         i++)
+        quantise_row(p->codes, p->steps, p->x, row + i, p->rows, inputs);
     for (const Part *part = f->parts; part < f->parts + f->part_count; part++) {
-        Size start = most(first_rank, part->ranks.start);
-        Size stop = least(first_rank + LOW_RANKS, part->ranks.stop);
+        Size start = most(f->rank * share / shares, part->ranks.start);
+        Size stop = least(f->rank * (share + 1) / shares, part->ranks.stop);
         Span read = part->inputs;
         dot_rows(p->low + row * f->rank + start, f->rank, p->x + row * inputs + read.start, inputs,
                  f->down + start * inputs + read.start, inputs, height, read.stop - read.start,
@@ -94,19 +99,15 @@ void product(float *out, float *low, const Weight *weight, const Factors *factor
     int16_t *codes = (int16_t *)scratch;
     float *steps = (float *)(codes + pieces(weight->inputs, BLOCK) * rows * BLOCK);
     const Product p = {out, low, weight, factors, x, addend, rows, codes, steps};
+    const Size panels = pieces(weight->outputs, TILE_COLUMNS), bands = pieces(rows, ROWS_AT_ONCE);
+    const Size shares = rows > 4 * LOW_ROWS ? 1 : most(2, factors->rank / LOW_RANKS);
+    Tasks preparing = {pieces(rows, LOW_ROWS) * shares}, multiplying = {bands * panels};
 #pragma omp parallel
     {
-#pragma omp for nowait
-        for (Size row = 0; row < (weight->steps ? rows : 0); row++)
-            quantise_row(codes, steps, x, row, rows, weight->inputs);
-#pragma omp for collapse(2)
-        for (Size row = 0; row < rows; row += LOW_ROWS)
-            for (Size rank = 0; rank < factors->rank; rank += LOW_RANKS)
-                project_down(&p, row, rank);
-#pragma omp for collapse(2) schedule(guided) nowait
-        for (Size row = 0; row < rows; row += ROWS_AT_ONCE)
-            for (Size panel = 0; panel < pieces(weight->outputs, TILE_COLUMNS); panel++)
-                project_panel(&p, row, panel);
+        EACH_TASK (task, preparing) prepare(&p, task / shares * LOW_ROWS, task % shares, shares);
+#pragma omp barrier
+        EACH_TASK (task, multiplying)
+            project_panel(&p, task / panels * ROWS_AT_ONCE, task % panels);
     }
 }
 

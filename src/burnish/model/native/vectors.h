@@ -23,6 +23,7 @@
 #define FLOATS_A_LINE 16  // of the cache
 
 #define INLINE static inline __attribute__((always_inline))
+#define ALIGNED __attribute__((aligned(64)))
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 typedef int64_t Size;
