@@ -10,7 +10,8 @@ from tiny import END, OTHER_END, Loaded, assert_close, random_ids, sample_all, s
 from burnish.errors import RunError
 from burnish.model.distribution import log_distribution
 from burnish.model.reply_batch import ReplyBatch
-from burnish.sampler.engine import LocalSampler, draw
+from burnish.sampler.drawing import draw
+from burnish.sampler.engine import LocalSampler
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
 from burnish.types import Mask, Sampling
@@ -33,15 +34,15 @@ def test_logits_2_1_0_at_half_temperature():
     logits = torch.tensor([[2.0, 1.0, 0.0]])
     tokens, logprobs = draw(logits.clone(), [generation(temperature=0.5)])
     learned = log_distribution(logits.clone(), [0.5], [Mask()])[0, :1]
-    assert tokens == [0]
-    assert logprobs[0] == pytest.approx(-0.1429, abs=5e-5)
+    assert tokens.tolist() == [0]
+    assert float(logprobs) == pytest.approx(-0.1429, abs=5e-5)
     assert float(learned) == pytest.approx(-0.1429, abs=5e-5)
 
 
 def test_tokens_are_drawn_with_their_probabilities_and_barred_ones_never():
     logits = torch.tensor([9, 0.5, 0.3, 0.2, 9]).log().repeat(5000, 1)
     batch = [generation(seed=seed, min_tokens=1, stop_ids=(0, 4)) for seed in range(5000)]
-    counts = Counter(draw(logits, batch)[0])
+    counts = Counter(draw(logits, batch).tokens.tolist())
     assert {token: count / 5000 for token, count in counts.items()} == pytest.approx(
         {1: 0.5, 2: 0.3, 3: 0.2}, abs=0.02
     )

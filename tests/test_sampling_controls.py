@@ -32,7 +32,8 @@ from burnish.learner.learner import Learner
 from burnish.messages import tidy_messages, tidy_schemas
 from burnish.model.blueprint import Blueprint
 from burnish.model.distribution import log_distribution, pack, unpack
-from burnish.sampler.engine import LocalSampler, draw
+from burnish.sampler.drawing import draw
+from burnish.sampler.engine import LocalSampler
 from burnish.sampler.guide import Guide
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation
@@ -146,7 +147,7 @@ def test_top_p_replays_with_ratio_one_however_the_vocabulary_is_padded(width):
     (token,), (logprob,) = draw(logits[:, :3].clone(), [generation])
     replayed = log_distribution(logits[:, :width], [1.0], [Mask((), generation.allowed)])[0]
     assert_close(replayed.exp(), [0.625, 0.375] + [0] * (width - 2))
-    assert float(replayed[token]) == pytest.approx(logprob)
+    assert float(replayed[token]) == pytest.approx(float(logprob))
 
 
 def test_an_allowed_set_is_small_and_evaluation_is_not_truncated(tiny):

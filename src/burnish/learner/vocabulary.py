@@ -8,6 +8,7 @@ from torch import Tensor
 
 from burnish.model.backend import Backend
 from burnish.model.distribution import log_distribution
+from burnish.model.transfer import upload
 from burnish.types import Mask
 
 CHUNK_LOGITS = 2**22
@@ -69,8 +70,8 @@ class _Read(torch.autograd.Function):
             _, chosen, temperatures, masks, _, teacher_masks, _ = zip(
                 *predictions[rows], strict=True
             )
-            tokens = torch.tensor(chosen, device=hidden.device)[:, None]
-            divisors = torch.tensor([t or 1.0 for t in temperatures], device=hidden.device)[:, None]
+            tokens = upload(chosen, hidden.device)[:, None]
+            divisors = upload([t or 1.0 for t in temperatures], hidden.device)[:, None]
             logits, pull_back = model.logits(hidden[rows])
             is_wider = wanted.teacher and teacher_masks != masks
             wider = (

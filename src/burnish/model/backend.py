@@ -24,8 +24,11 @@ class Decoding(Protocol):
     def add(self, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int) -> None:
         """For each (slots, count), appends rows that continue those slots, which are then free."""
 
-    def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
-        """Feeds each row a token, and returns each row's logits for the next one."""
+    def step(self, tokens: Sequence[int] | Tensor, adapter: Adapter | None) -> Tensor:
+        """Feeds each row a token, and returns each row's logits for the next one.
+
+        A tensor is on the model's device, and is best not read.
+        """
 
     def keep(self, rows: Sequence[int]) -> None:
         """Row `rows[i]` becomes row `i`, and the rest leave. A row stays or takes a free place."""

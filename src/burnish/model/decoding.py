@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from burnish.forest import Forest
@@ -14,6 +13,7 @@ from burnish.model.native.operations import NativeOperations
 from burnish.model.native.step import NativeStep
 from burnish.model.reply_batch import ReplyBatch
 from burnish.model.step import Step, TorchStep
+from burnish.model.transfer import upload
 from burnish.model.trunk import Trunk
 
 
@@ -36,13 +36,19 @@ class TunedDecoding:
     def add(self, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int) -> None:
         self._batch.add(self._pool.table, groups, max_tokens)
 
-    def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
+    def step(self, tokens: Sequence[int] | Tensor, adapter: Adapter | None) -> Tensor:
         self._use(adapter)
-        places, device = self._batch.advance(tokens), self._decoder.device
-        fed = [(tokens[row], sum(places.rows[row][1:])) for row in places.firsts]
-        distinct, positions = torch.tensor(fed, device=device).unbind(1)
+        device = self._decoder.device
+        if isinstance(tokens, Tensor):  # unread, so they are taken to differ
+            places, distinct = self._batch.advance(range(len(tokens))), tokens
+        else:
+            places = self._batch.advance(tokens)
+            distinct = upload([tokens[row] for row in places.firsts], device)
+        positions = upload([sum(places.rows[row][1:]) for row in places.firsts], device)
         logits = self._decoder.head.forward(self._step(distinct, positions, places))
-        return logits if len(logits) == len(tokens) else logits[places.nodes]
+        if len(logits) == len(tokens):
+            return logits
+        return logits.index_select(0, upload(places.nodes, device))
 
     def keep(self, rows: Sequence[int]) -> None:
         if rows:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from burnish.model.transfer import upload
 from burnish.types import Mask
 
 Flags = NDArray[np.bool_]  # one for each token of the vocabulary
@@ -25,11 +26,10 @@ def log_distribution(
     logits, width = logits.float(), logits.shape[1]
     divisors = [max(temperature or 1.0, _COLDEST) for temperature in temperatures]
     if any(divisor != 1 for divisor in divisors):
-        logits /= torch.tensor(divisors, device=logits.device)[:, None]
+        logits /= upload(divisors, logits.device)[:, None]
     barred = [(row, mask.barred) for row, mask in enumerate(masks) if mask.allowed is None]
     if cells := [(row, token) for row, tokens in barred for token in tokens if token < width]:
-        rows, tokens = torch.tensor(cells, device=logits.device).T
-        logits[rows, tokens] = -torch.inf
+        logits.index_put_(upload(cells, logits.device).unbind(1), logits.new_full((), -torch.inf))
     if len(barred) < len(masks):
         outside = ~np.stack([unpack(mask.allowed, width) for mask in masks])
         logits.masked_fill_(torch.from_numpy(outside).to(logits.device), -torch.inf)

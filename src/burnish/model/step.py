@@ -11,6 +11,7 @@ from burnish.model.attention import Attended
 from burnish.model.decoder import Decoder
 from burnish.model.low_rank import FusedAdapter
 from burnish.model.reply_batch import Places
+from burnish.model.transfer import upload
 
 
 class Step(Protocol):
@@ -25,9 +26,7 @@ class TorchStep:
 
     def __call__(self, tokens: Tensor, positions: Tensor, places: Places) -> Tensor:
         attention = _Attention(places)
-        nodes, firsts = (
-            torch.tensor(x, device=tokens.device) for x in (places.nodes, places.firsts)
-        )
+        nodes, firsts = upload(places.nodes, tokens.device), upload(places.firsts, tokens.device)
 
         def attend(layer: int, heads: Tensor) -> Attended:
             if len(firsts) == len(nodes):
@@ -48,7 +47,7 @@ class _Attention:
         self._prompt_cache = places.prompt_cache[:, :, : prompts + 1, :, : self._spans[0]]
         self._row_cache = places.row_cache[:, :, : len(rows), :, : self._spans[1]]
         self._grid = _Grid(places)
-        _, before, own = torch.tensor(rows, device=device).T
+        _, before, own = upload(rows, device).T
         self._masks = {w: _mask(before, own, self._spans, w) for w in set(shape.windows)}
         lanes = torch.arange(len(rows) * shape.kv_heads, device=device).view(len(rows), -1)
         self._next_cells = (lanes * places.row_cache.shape[4] + own[:, None]).flatten()
@@ -80,12 +79,12 @@ class _Grid:
             seated.append((index, taken[index]))
             taken[index] += 1
         prompts, seats, heads = len(taken), max(taken.values()), shape.kv_heads
-        prompt, seat = torch.tensor(seated, device=device).T[:, :, None]
+        prompt, seat = upload(seated, device).T[:, :, None]
         head = torch.arange(heads, device=device)
         self._cell_of = ((prompt * heads + head) * seats + seat).flatten()
         # An empty seat borrows row 0, and its result is never read.
         self._row_of = self._cell_of.new_zeros(prompts * heads * seats)
-        self._row_of[self._cell_of] = torch.arange(len(self._cell_of), device=device)
+        self._row_of.index_copy_(0, self._cell_of, torch.arange(len(self._cell_of), device=device))
         self._by_row = (len(seated), heads, shape.heads // heads)
         self._by_prompt = (prompts, heads, seats * shape.heads // heads)
 

@@ -1,31 +1,31 @@
-"""The local sampler: runs the scheduler's batch on a model backend, a token at a time."""
+"""The local sampler: runs the scheduler's batch on a model backend."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from burnish.errors import RunError
 from burnish.forest import Forest
 from burnish.images import with_placeholders
 from burnish.model.backend import Backend
-from burnish.model.distribution import log_distribution, pack
 from burnish.model.memory import Compute
+from burnish.sampler.drawing import draw
 from burnish.sampler.guide import Guide
 from burnish.sampler.prefix_cache import PrefixCache
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
-from burnish.sampler.truncation import likely
 from burnish.types import Ids, Sample
 
-_STRETCH = 128
+# Tokens that are drawn before any is read. Reading makes an accelerator's queue of work run dry.
+BURSTS = {"cpu": 1, "accelerator": 8}
 
 
 class LocalSampler:
-    """Computes on the event loop's thread, and yields to other tasks after every token."""
+    """Computes on the event loop's thread, and yields to other tasks after every burst."""
 
     def __init__(
         self,
@@ -105,15 +105,10 @@ class LocalSampler:
         batch = self._scheduler.running
         if not batch:
             return
-        logits = self._decoding.step([one.next_input for one in batch], batch[0].request.adapter)
-        tokens, logprobs = draw(logits, batch)
-        for generation, token, logprob in zip(batch, tokens, logprobs, strict=True):
-            try:
-                generation.add(token, logprob)
-            except Exception as error:  # its own grammar or callback: the others go on
-                generation.abandoned = True
-                if (waiter := self._waiters.get(generation)) and not waiter.done():
-                    waiter.set_exception(error)
+        for generation, drawn in zip(batch, self._draw_burst(batch), strict=True):
+            for token, logprob in drawn:
+                if not (generation.finish_reason or generation.abandoned):
+                    self._add(generation, token, logprob)
         ended, rows = self._scheduler.retire()
         if ended:
             self._decoding.keep(rows)
@@ -121,6 +116,31 @@ class LocalSampler:
             waiter = self._waiters.get(generation)
             if waiter and not waiter.done():
                 waiter.set_result(generation.sample())
+
+    def _draw_burst(self, batch: Sequence[Generation]) -> Iterator[Iterable[tuple[int, float]]]:
+        """Each row's next tokens and their logprobs, which may go on past the end of its reply."""
+        most = BURSTS["cpu" if self._model.device.type == "cpu" else "accelerator"]
+        fed: Sequence[int] | Tensor = [one.next_input for one in batch]
+        burst = []
+        for ahead in range(min(most, *(one.foreseeable for one in batch))):
+            burst.append(draw(self._decoding.step(fed, batch[0].request.adapter), batch, ahead))
+            fed = burst[-1].tokens
+        tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*burst, strict=True))
+        return map(zip, tokens, logprobs)
+
+    def _add(self, generation: Generation, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):
+            raise RunError(
+                "The model's output is not finite.",
+                mend="Lower train.learning_rate. "
+                "If no step has run, the model's weights are damaged.",
+            )
+        try:
+            generation.add(token, logprob)
+        except Exception as error:  # its own grammar or callback: the others go on
+            generation.abandoned = True
+            if (waiter := self._waiters.get(generation)) and not waiter.done():
+                waiter.set_exception(error)
 
     def _prefill(self, admitted: dict[Ids, list[Generation]]) -> None:
         adapter = self._scheduler.running[0].request.adapter
@@ -138,62 +158,3 @@ class LocalSampler:
         ]
         longest = max(one.request.sampling.max_tokens for one in self._scheduler.running)
         self._decoding.add(groups, longest)
-
-
-def draw(logits: Tensor, batch: Sequence[Generation]) -> tuple[list[int], list[float]]:
-    """Each row's next token and its log-probability, from that row's own random numbers."""
-    samplings = [one.request.sampling for one in batch]
-    temperatures = [sampling.temperature for sampling in samplings]
-    logprobs = log_distribution(logits, temperatures, [one.mask for one in batch])
-    _truncate(logprobs, batch)
-    if any(temperatures):
-        shares = torch.tensor([[1 - one.random.random()] for one in batch], device=logits.device)
-        tokens = _at_share(logprobs.exp(), shares)
-        if greedy := [row for row, temperature in enumerate(temperatures) if not temperature]:
-            tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
-    else:
-        tokens = logprobs.argmax(-1, keepdim=True)
-    chosen = logprobs.gather(1, tokens)[:, 0]
-    if not chosen.isfinite().all():
-        raise RunError(
-            "The model's output is not finite.",
-            mend="Lower train.learning_rate. If no step has run, the model's weights are damaged.",
-        )
-    return tokens[:, 0].tolist(), chosen.tolist()
-
-
-def _at_share(probabilities: Tensor, shares: Tensor) -> Tensor:
-    """The token at which each row's running total reaches its share, which is in (0, 1].
-
-    A running total is slow, so it is taken over stretches of tokens, and then within one.
-    """
-    rows, width = probabilities.shape
-    if width % _STRETCH:
-        probabilities = functional.pad(probabilities, (0, -width % _STRETCH))
-    stretches = probabilities.view(rows, -1, _STRETCH)
-    stretch, shares = _reach(stretches.sum(-1), shares)
-    within, _ = _reach(stretches.take_along_dim(stretch[:, :, None], dim=1)[:, 0], shares)
-    return (stretch * _STRETCH + within).clamp_(max=width - 1)
-
-
-def _reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the share falls, which is never on a weight of zero, and how far into that weight."""
-    totals = weights.cumsum(-1)
-    points = shares * totals[:, -1:]
-    found = torch.searchsorted(totals, points).clamp_(max=weights.shape[1] - 1)
-    before = functional.pad(totals, (1, 0)).gather(1, found)
-    return found, (points - before) / (totals.gather(1, found) - before)
-
-
-def _truncate(logprobs: Tensor, batch: Sequence[Generation]) -> None:
-    """Narrows each row to its likely tokens, which become what its generation allows."""
-    alike: dict[tuple[int | None, float, float], list[int]] = {}
-    for row, generation in enumerate(batch):
-        if (sampling := generation.request.sampling).truncates:
-            alike.setdefault((sampling.top_k, sampling.top_p, sampling.min_p), []).append(row)
-    for limits, rows in alike.items():
-        chosen = logprobs[rows]
-        kept = likely(chosen, *limits)
-        logprobs[rows] = chosen.masked_fill_(~kept, -torch.inf).log_softmax(-1)
-        for row, flags in zip(rows, kept.cpu().numpy(), strict=True):
-            batch[row].allowed = pack(flags)

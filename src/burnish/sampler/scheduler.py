@@ -40,8 +40,15 @@ class Generation:
         return (self.tokens or self.request.prompt)[-1]
 
     @property
-    def mask(self) -> Mask:
-        return Mask(self.request.sampling.barred(len(self.tokens)), self.allowed)
+    def foreseeable(self) -> int:
+        """How many more tokens may be drawn before any is added."""
+        sampling = self.request.sampling
+        if sampling.grammar or sampling.truncates:  # `allowed` is new for each
+            return 1
+        return sampling.max_tokens - len(self.tokens)
+
+    def mask(self, ahead: int) -> Mask:
+        return Mask(self.request.sampling.barred(len(self.tokens) + ahead), self.allowed)
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -31,10 +31,10 @@ class UncachedDecoding:
         for slots, count in groups:
             self._unread += [tuple(self._token_in[slot] for slot in slots)] * count
 
-    def step(self, tokens: Sequence[int], adapter: Adapter | None) -> Tensor:
+    def step(self, tokens: Sequence[int] | Tensor, adapter: Adapter | None) -> Tensor:
         # What is remembered of an image is used in training too, which inference mode forbids.
         with self._adapting.using(adapter), torch.inference_mode(False), torch.no_grad():
-            return self._step(tokens)
+            return self._step(tokens.tolist() if isinstance(tokens, Tensor) else tokens)
 
     def keep(self, rows: Sequence[int]) -> None:
         self._unread = [self._unread[row] for row in rows]

@@ -1,0 +1,73 @@
+"""On an accelerator, the sampler draws several tokens before it reads any."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from test_invariants import mixed_requests
+from tiny import END, Loaded, assert_close, make_tokenizer, sample_all
+from torch.overrides import TorchFunctionMode
+
+from burnish.sampler.drawing import draw
+from burnish.sampler.engine import BURSTS, LocalSampler
+from burnish.sampler.protocol import Request
+from burnish.sampler.scheduler import Generation
+from burnish.types import Sampling
+
+
+@pytest.mark.parametrize("name", ["qwen3-biases-window", "gpt2"])
+def test_bursts_change_no_reply(model_folder, name, monkeypatch):
+    loaded = Loaded.of(model_folder(name))
+    adapter = loaded.adapter()
+    special = [
+        Sampling(1.0, 40, stop_ids=(END,), stop_sequences=tuple("abcdefghijkl")),
+        Sampling(1.0, 5, top_k=4),
+    ]
+    requests = mixed_requests(adapter) + [Request((5, 6), one, 1, adapter) for one in special]
+
+    def samples():
+        sampler = LocalSampler(loaded.model, loaded.compute(sequences=5), tokenizer=make_tokenizer())
+        return [turn.sample for turn in sample_all(sampler, requests)]
+
+    singly = samples()
+    monkeypatch.setitem(BURSTS, "cpu", BURSTS["accelerator"])
+    for found, expected in zip(samples(), singly, strict=True):
+        assert replace(found, logprobs=()) == replace(expected, logprobs=())
+        assert_close(found.logprobs, expected.logprobs)
+    assert singly[-2].stop_sequence and {one.finish_reason for one in singly} == {"stop", "length"}
+
+
+class NoBlockingCopies(TorchFunctionMode):
+    """Refuses the usual ways in which a list reaches a device. On CUDA, each of them waits."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function in (torch.tensor, torch.as_tensor):
+            assert "device" not in (options or {})
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            index = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
+            assert not any(isinstance(part, list) for part in index)
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("device", ["meta", "cuda"])
+@torch.inference_mode()
+def test_nothing_waits_for_the_device_within_a_burst(model_folder, device):
+    """The meta device has no values, so reading one is an error there."""
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this machine has no cuda")
+    loaded = Loaded.of(model_folder("qwen3-biases-window"), dtype="bfloat16", device=device)
+    adapter = loaded.adapter()
+    sampler = LocalSampler(loaded.model, loaded.compute())
+    sampler._scheduler.waiting.extend(map(Generation, mixed_requests(adapter)))
+    sampler._prefill(sampler._scheduler.admit())
+    batch = sampler._scheduler.running
+    fed = [one.next_input for one in batch]
+    set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
+    set_mode("error")
+    try:
+        with NoBlockingCopies():
+            for ahead in range(3):
+                fed = draw(sampler._decoding.step(fed, adapter), batch, ahead).tokens
+    finally:
+        set_mode("default")
+    assert (fed.device.type, fed.shape) == (device, (len(batch),))
