@@ -45,7 +45,7 @@ def product_speeds(shape, device: str) -> dict[tuple[str, str], float]:
     keep_freed_memory()
     speeds, rows = {}, 256 if device == "cpu" else 16_384
     for placement in (Placement(device, d, k) for k, own in DTYPES_OF.items() for d in own):
-        if not placement.obstacle():
+        if placement == placement.for_products and not placement.obstacle():
             ones = partial(torch.ones, device=device, dtype=placement.torch_dtype)
             kernel = placement.operations().kernel(ones(2 * shape.mlp_width, shape.width), None)
             timed = partial(product, kernel, ones(rows, shape.width))

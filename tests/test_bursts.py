@@ -26,7 +26,9 @@ def test_bursts_change_no_reply(model_folder, name, monkeypatch):
     requests = mixed_requests(adapter) + [Request((5, 6), one, 1, adapter) for one in special]
 
     def samples():
-        sampler = LocalSampler(loaded.model, loaded.compute(sequences=5), tokenizer=make_tokenizer())
+        sampler = LocalSampler(
+            loaded.model, loaded.compute(sequences=5), tokenizer=make_tokenizer()
+        )
         return [turn.sample for turn in sample_all(sampler, requests)]
 
     singly = samples()

@@ -24,7 +24,7 @@ from burnish.algorithms.sft import Sft
 from burnish.envs.host import LocalHost
 from burnish.forest import Forest
 from burnish.learner.learner import Learner
-from burnish.model.kernels import KERNELS
+from burnish.model.placement import Placement
 from burnish.sampler.engine import LocalSampler
 from burnish.sampler.protocol import Request
 from burnish.templates.chat import ChatTemplate
@@ -229,12 +229,12 @@ def test_3_holds_where_attention_and_logits_are_recomputed_in_pieces(tiny, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("device", "kernel"), [("cpu", "onednn"), ("cuda", "plain"), ("mps", "plain")]
+    ("device", "kernel"), [("cpu", "onednn"), ("cuda", "plain"), ("cuda", "flex"), ("mps", "plain")]
 )
 @pytest.mark.parametrize("name", ["llama-biases", "qwen3-biases-window"])
 def test_1_and_3_hold_on_other_kernels_and_devices(model_folder, name, device, kernel, tmp_path):
     present = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
-    if not present[device] or not KERNELS[kernel].runs_on(torch.device(device), torch.float32):
+    if not present[device] or (device == "cpu" and Placement(device, "float32", kernel).obstacle()):
         pytest.skip(f"this machine has no {device} with the {kernel} kernel")
     loaded = Loaded.of(model_folder(name), kernel, device=device)
     check_sampler_and_learner_agree(loaded, tmp_path)

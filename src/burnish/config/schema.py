@@ -96,7 +96,7 @@ class EvalConfig(Section):
 class ComputeConfig(Section):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d{1,3})?)$")
     dtype: Literal["auto", "float32", "bfloat16", "int16"] = "auto"
-    kernel: Literal["auto", "plain", "onednn", "native"] = "auto"
+    kernel: Literal["auto", "plain", "onednn", "native", "flex"] = "auto"
     backend: Literal["auto", "tuned", "general"] = "auto"
     quantization: Literal["8bit", "4bit"] | None = None
     processes: Count = 1

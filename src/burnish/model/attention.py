@@ -82,12 +82,7 @@ class _Tile:
         self, queries: Tensor, nodes: Tensor, window: int | None, device: torch.device
     ) -> None:
         ends, positions, rows = nodes
-        earlier = torch.arange(int(queries[-1]) + 1)
-        # A node is seen if the first query at or after it lies within its subtree.
-        seen = queries[torch.searchsorted(queries, earlier)] < ends[earlier]
-        if window:
-            seen &= positions[earlier] > positions[queries].min() - window
-        keys = earlier[seen]
+        keys = seen_by(queries, ends, positions, window)
         padding = -len(keys) % _KEY_MULTIPLE
         key_ends = functional.pad(ends[keys], (0, padding))  # an end of 0 hides the padding
         keys = functional.pad(keys, (0, padding), value=int(keys[0]))
@@ -116,6 +111,16 @@ class _Tile:
         if self._window:
             visible &= position - key_position < self._window
         return torch.where(visible, 0.0, -torch.inf)
+
+
+def seen_by(queries: Tensor, ends: Tensor, positions: Tensor, window: int | None) -> Tensor:
+    """The nodes that one of these ascending queries may see."""
+    earlier = torch.arange(int(queries[-1]) + 1)
+    # A node is seen if the first query at or after it lies within its subtree.
+    seen = queries[torch.searchsorted(queries, earlier)] < ends[earlier]
+    if window:
+        seen &= positions[earlier] > positions[queries].min() - window
+    return earlier[seen]
 
 
 def _in_tiles(*tensors: Tensor) -> list[tuple[Tensor, ...]]:

@@ -23,7 +23,8 @@ Shape = Architecture | Outline
 
 # A dtype must be this much faster than float32 to be worth its rounding.
 _HANDICAPS = {"float32": 1.0, "int16": 1.1, "bfloat16": 1.25}
-_SHARE_IN_PRODUCTS = {"plain": 0.5, "onednn": 0.5, "native": 0.65}  # of a step's time, on a CPU
+# Of a step's time. Measured on a CPU, and taken to be the same on a GPU.
+_SHARE_IN_PRODUCTS = {"plain": 0.5, "onednn": 0.5, "native": 0.65, "flex": 0.65}
 _SMALLEST_PROBE, _LARGEST_PROBE = (2048, 512), (8192, 4096)
 _SAMPLED_ROWS = 128
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -84,7 +85,7 @@ def operations_per_second(shape: Shape, placement: Placement) -> float:
     """Over a whole step, from a measurement on one of the model's matrices."""
     outputs, inputs = probe = _probe(shape)
     rows = _SAMPLED_ROWS + 2 * _trained_rows(placement.device)
-    in_products = 2 * rows * outputs * inputs / _cached_seconds(placement, probe)
+    in_products = 2 * rows * outputs * inputs / _cached_seconds(placement.for_products, probe)
     return in_products * _SHARE_IN_PRODUCTS[placement.kernel]
 
 

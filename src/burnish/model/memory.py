@@ -157,7 +157,7 @@ def _activation_bytes(shape: Shape, placement: Placement, checkpointing: bool, l
         queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
         wide, narrow = 2 * shape.width + queries + 2 * keys, queries + 2 * shape.mlp_width
         narrow += queries + keys if shape.family == "qwen3" else 0  # before their norm
-        narrow += 0 if placement.kernel == "native" else shape.heads * MAX_KEPT_KEYS
+        narrow += 0 if placement.fuses_attention else shape.heads * MAX_KEPT_KEYS
         layer = (wide * 4 + narrow * placement.torch_dtype.itemsize) * 13 // 10
     if checkpointing:
         return shape.layers * shape.width * 4 + 2 * layer

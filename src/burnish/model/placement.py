@@ -1,6 +1,6 @@
 """Where a model runs, in what numbers, and by which kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,7 +13,9 @@ DTYPES_OF = {
     "plain": ("float32", "bfloat16"),
     "onednn": ("float32", "bfloat16"),
     "native": ("float32", "int16"),
+    "flex": ("float32", "bfloat16"),
 }
+_DEVICE_OF = {"onednn": "cpu", "native": "cpu", "flex": "cuda"}
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,27 @@ class Placement:
     @property
     def packs_weights(self) -> bool:
         """Then training holds them twice, and a tied embedding is not shared."""
-        return self.kernel != "plain"
+        return self.kernel in ("onednn", "native")
+
+    @property
+    def fuses_attention(self) -> bool:
+        return self.kernel in ("native", "flex")
+
+    @property
+    def for_products(self) -> "Placement":
+        """The simplest one with the same matrix products."""
+        return replace(self, kernel="plain") if self.kernel == "flex" else self
 
     def obstacle(self) -> str | None:
         """Why this machine cannot run it."""
         if self.dtype not in DTYPES_OF[self.kernel]:
             return f"the {self.kernel} kernel has only {' and '.join(DTYPES_OF[self.kernel])}"
-        if self.kernel != "plain" and self.device != "cpu":
-            return f"the {self.kernel} kernel is for CPUs"
+        if not self.device.startswith(needed := _DEVICE_OF.get(self.kernel, "")):
+            return f"the {self.kernel} kernel is for {'CPUs' if needed == 'cpu' else 'CUDA'}"
+        if self.kernel == "flex":
+            from burnish.model.flex_attention import why_not_flex  # loads torch's compiler
+
+            return why_not_flex(torch.device(self.device))
         if self.kernel == "native":
             library = find_library()
             return str(library) if isinstance(library, Unavailable) else None
@@ -49,6 +64,10 @@ class Placement:
         return None if runs else "torch lacks it here"
 
     def operations(self) -> Operations:
+        if self.kernel == "flex":
+            from burnish.model.flex_attention import FlexOperations
+
+            return FlexOperations(torch.device(self.device), self.torch_dtype)
         if self.kernel != "native":
             return Operations(torch.device(self.device), self.torch_dtype, KERNELS[self.kernel])
         if isinstance(library := find_library(), Unavailable):

@@ -85,7 +85,7 @@ class Plan:
         return [
             f"model    {config.model}{commit}, {millions:,.0f}M parameters",
             f"compute  {self.model.backend} backend ({self.model.reason}), {compute.device}, "
-            f"{compute.dtype}{bits}, {compute.kernel} kernel{self._why_not_native()}"
+            f"{compute.dtype}{bits}, {compute.kernel} kernel{self._why_no_faster_kernel()}"
             f"{checkpointing}, about {self.compute.estimated_bytes / 1e9:.1f} GB",
             f"data     {self.job.environment.description}: "
             f"{len(self.train.problems):,} to train on, {len(self.dev.problems):,} held out",
@@ -95,13 +95,14 @@ class Plan:
             *([self.teacher.summary()] if self.teacher else []),
         ]
 
-    def _why_not_native(self) -> str:
-        placement, model = self.compute.placement, self.model
-        could_be = (placement.device, model.backend, model.quantization) == ("cpu", "tuned", None)
-        if not could_be or self.job.requested.compute.kernel != "auto":
+    def _why_no_faster_kernel(self) -> str:
+        device, model = self.compute.placement.device, self.model
+        kernel = {"cpu": "native", "cuda": "flex"}.get(device.partition(":")[0])
+        could_be = (model.backend, model.quantization) == ("tuned", None)
+        if not kernel or not could_be or self.job.requested.compute.kernel != "auto":
             return ""
-        obstacle = Placement("cpu", "float32", "native").obstacle()
-        return f" (no native one: {obstacle})" if obstacle else ""
+        obstacle = Placement(device, "float32", kernel).obstacle()
+        return f" (no {kernel} one: {obstacle})" if obstacle else ""
 
     def warnings(self) -> Iterator[str]:
         train, dev = self.train.problems, self.dev.problems
