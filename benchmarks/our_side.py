@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import os
+import re
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -26,6 +27,25 @@ from burnish.training.schedule import Position, Schedule
 from burnish.types import Sampling
 
 SEED = 42
+EPISODES = """
+from pathlib import Path
+from burnish import read_tasks
+from workloads import reward
+
+class Episodes:
+    def tasks(self, split):
+        return read_tasks(Path(__file__).parent, split)
+
+    async def run(self, task, policy):
+        messages = list(task.input)
+        for _ in range({}):
+            reply = await policy(messages)
+            messages += [reply.message, dict(role="user", content="Go on.")]
+        return reward(task, reply.text)
+
+def load_environment():
+    return Episodes()
+"""
 
 
 def train(
@@ -47,7 +67,8 @@ def train(
     (folder / "dev.jsonl").write_text(lines[0])  # or some training rows would be held out
     settings = {"batch_size": work.per_step}
     if work.kind == "grpo":
-        (folder / "environment.py").write_text("from workloads import reward\n")
+        code = EPISODES.format(work.turns) if work.turns > 1 else "from workloads import reward\n"
+        (folder / "environment.py").write_text(code)
         settings = {
             "prompts_per_step": work.per_step,
             "group_size": GROUP,
@@ -66,12 +87,17 @@ def run(config: dict, folder: Path, clock: Clock) -> None:
 
     def counted_update(learner: Learner, examples: list, *rest: object) -> object:
         clock.counts["targets"] = sum(one.rollout.reply_tokens for one in examples)
-        clock.counts["distinct"] = len(Forest.of([ids for one in examples for ids in inputs(one)]))
+        forest = Forest.of([ids for one in examples for ids in inputs(one)])
+        clock.counts["distinct"], clock.counts["pairs"] = len(forest), sum(forest.positions)
+        clock.counts["unshared"] = sum(len(t.ids) for one in examples for t in one.rollout.turns)
         return update(learner, examples, *rest)
 
     class Progress(io.StringIO):
         def write(self, text: str) -> int:
+            if planned := re.search(r"about ([\d.]+) GB", text):
+                self.planned = float(planned[1])
             if text.startswith("step "):
+                clock.counts["planned"] = self.planned
                 metrics = (folder / "runs/step/metrics.jsonl").read_text().splitlines()[-1]
                 clock.counts["sampling"] = json.loads(metrics).get("sample_seconds", 0)
                 clock.counts["mismatch"] = json.loads(metrics).get("logprob_mismatch") or 0

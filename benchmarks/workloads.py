@@ -23,6 +23,7 @@ class Workload:
     reply: int = 0  # at most, and exactly if the prompts are made up
     data: str | None = None  # a folder's name
     steps: int = 3
+    turns: int = 1
 
     def rows(self, model: str, steps: int, data: Path | None) -> list[tuple[Chat, str | None]]:
         """Each prompt, and its gold answer."""
