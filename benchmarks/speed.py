@@ -9,6 +9,7 @@ import argparse
 import sys
 import tempfile
 import timeit
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -140,7 +141,7 @@ def take_side(args: argparse.Namespace) -> None:
     else:
         import their_side as module
 
-        how = (args.device, RIVALS[args.side])
+        how = (args.device, replace(RIVALS[args.side], micro_batch=args.micro_batch))
     work, clock = WORKLOADS[args.only], Clock(args.device)
     rows = work.rows(args.model, args.steps + 1, args.data)
     if work.kind == "sample":
@@ -159,6 +160,7 @@ def main() -> None:
     parser.add_argument("--kernel", default="auto", help="Burnish's")
     parser.add_argument("--steps", type=int, help="timed steps, after one to warm up")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, help="by default, any that may win")
+    parser.add_argument("--micro-batch", type=int, choices=(1, 2, 4, 8, 16), help="the rivals'")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -14,6 +14,7 @@ class Rival:
     dtype: str
     autocast: bool = False
     package: str | None = None  # which needs CUDA
+    micro_batch: int | None = None  # by default, 4 on a CPU and the whole step on a GPU
 
 
 RIVALS = {
@@ -53,7 +54,7 @@ def train(
         return [reward(None, messages[0]["content"]) for messages in completions]
 
     sequences = work.per_step * (GROUP if work.kind == "grpo" else 1)
-    micro_batch = 4 if device == "cpu" and work.kind == "grpo" else sequences
+    micro_batch = rival.micro_batch or (4 if device == "cpu" else sequences)
     settings = {
         "output_dir": str(folder),
         "model_init_kwargs": None if rival.package == "unsloth" else {"dtype": rival.dtype},

@@ -90,7 +90,11 @@ class Conversation:
 def test_2_each_sampled_token_is_trained_once_in_its_own_context(
     every_architecture, rewrite, tmp_path
 ):
-    loaded, adapter = every_architecture, every_architecture.adapter()
+    check_tokens_are_trained_once(every_architecture, rewrite, tmp_path)
+
+
+def check_tokens_are_trained_once(loaded, rewrite, tmp_path):
+    adapter = loaded.adapter()
     sampler = LocalSampler(loaded.model, loaded.compute())
     player = Player(sampler, loaded.template, 512, Sampling(1.0, 9, 0, (END,)), adapter)
     (group,) = asyncio.run(
@@ -229,27 +233,35 @@ def test_3_holds_where_attention_and_logits_are_recomputed_in_pieces(tiny, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("device", "kernel"), [("cpu", "onednn"), ("cuda", "plain"), ("cuda", "flex"), ("mps", "plain")]
+    ("device", "kernel"),
+    [("cpu", "onednn"), ("cpu", "native"), ("cuda", "plain"), ("cuda", "flex"), ("mps", "plain")],
 )
 @pytest.mark.parametrize("name", ["llama-biases", "qwen3-biases-window"])
-def test_1_and_3_hold_on_other_kernels_and_devices(model_folder, name, device, kernel, tmp_path):
+def test_they_hold_on_other_kernels_and_devices(
+    model_folder, name, device, kernel, tmp_path
+):
     present = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
     if not present[device] or (device == "cpu" and Placement(device, "float32", kernel).obstacle()):
         pytest.skip(f"this machine has no {device} with the {kernel} kernel")
     loaded = Loaded.of(model_folder(name), kernel, device=device)
     check_sampler_and_learner_agree(loaded, tmp_path)
+    check_tokens_are_trained_once(loaded, True, tmp_path)
     check_gradient(loaded, "grpo", tmp_path)
+    check_export(loaded, tmp_path)
+
+
+def test_5_an_exported_adapter_gives_the_same_logits_in_peft(every_architecture, tmp_path):
+    check_export(every_architecture, tmp_path)
 
 
 @torch.no_grad()
-def test_5_an_exported_adapter_gives_the_same_logits_in_peft(every_architecture, tmp_path):
-    loaded = every_architecture
+def check_export(loaded, tmp_path):
     adapter = replace(loaded.adapter(rank=8), alpha=32)
     ids = random_ids(random.Random(2), 200)
 
     def logits(adapter):
         hidden = loaded.model.hidden(Forest.of([ids]), range(len(ids)), adapter, False)
-        return loaded.model.head.forward(hidden)
+        return loaded.model.head.forward(hidden).cpu()
 
     peft = loaded.reference(adapter, tmp_path)
     assert_close(logits(adapter), peft(torch.tensor([ids])).logits[0])

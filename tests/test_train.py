@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tiny import make_tokenizer
 
 import burnish
+from burnish.model.placement import Placement
 
 LOWERCASE_SHARE = "sum(map(str.islower, reply)) / 6"
 CANCELLED = "exec('import asyncio; raise asyncio.CancelledError')"
@@ -212,10 +213,13 @@ def test_a_finished_run_is_reported_and_a_different_job_cannot_replace_it(projec
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "grpo"])
-@pytest.mark.parametrize("damaged", [False, True])
-def test_4_a_resumed_run_equals_an_unbroken_one_bit_for_bit(project, algorithm, damaged):
+@pytest.mark.parametrize(("damaged", "dtype"), [(False, "int16"), (True, "float32")])
+def test_4_a_resumed_run_equals_an_unbroken_one_bit_for_bit(project, algorithm, damaged, dtype):
+    if dtype == "int16" and (obstacle := Placement("cpu", dtype, "native").obstacle()):
+        pytest.skip(obstacle)
     project.reward(LOWERCASE_SHARE)
-    project.configure(algorithm, "max_steps = 6\nsave_every = 3")
+    compute = f'[compute]\ndevice = "cpu"\ndtype = "{dtype}"'
+    project.configure(algorithm, "max_steps = 6\nsave_every = 3", rest=compute)
     whole = train(project, "whole")
 
     shutil.copytree(project.run.with_name("whole"), project.run)
