@@ -8,7 +8,7 @@ from test_invariants import mixed_requests
 from tiny import END, Loaded, assert_close, make_tokenizer, sample_all
 from torch.overrides import TorchFunctionMode
 
-from burnish.sampler.drawing import draw
+from burnish.sampler.drawing import _reach, draw
 from burnish.sampler.engine import BURSTS, LocalSampler
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation
@@ -37,6 +37,13 @@ def test_bursts_change_no_reply(model_folder, name, monkeypatch):
         assert replace(found, logprobs=()) == replace(expected, logprobs=())
         assert_close(found.logprobs, expected.logprobs)
     assert singly[-2].stop_sequence and {one.finish_reason for one in singly} == {"stop", "length"}
+
+
+def test_a_sum_that_rounds_up_across_a_weight_of_zero_does_not_draw_it(monkeypatch):
+    cumsum, rounding = torch.Tensor.cumsum, torch.tensor([0, 2**-23, 0, 2**-23])
+    monkeypatch.setattr(torch.Tensor, "cumsum", lambda x, dim: cumsum(x, dim) + rounding)
+    weights = torch.tensor([[0.5, 0, 0.5, 0]] * 2)
+    assert _reach(weights, torch.tensor([[0.5 + 2**-23], [1]]))[0].tolist() == [[2], [2]]
 
 
 class NoBlockingCopies(TorchFunctionMode):

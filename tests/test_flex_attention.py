@@ -100,6 +100,17 @@ def test_invariants_1_and_3(runnable, model_folder, tmp_path):
     check_gradient(loaded, "grpo", tmp_path, packings=[(4096, False), (200, True)])
 
 
+@pytest.mark.parametrize("kernel", ["flex", "plain"])
+def test_the_sampler_rounds_keys_where_the_learner_does(runnable, model_folder, kernel):
+    loaded = Loaded.of(model_folder("qwen3-biases-window"), kernel, "bfloat16", DEVICE.type)
+    decoding = loaded.model.decoding()
+    decoding.add([([], 1)], max_tokens=2)
+    for token in (5, 6):
+        decoding.step([token], None)
+    keys = decoding._batch.advance([7]).row_cache[:, 0, 0, :, :2]
+    assert torch.equal(keys, keys.bfloat16().float()) == (kernel == "flex")
+
+
 def test_a_kernel_is_checked_before_it_is_chosen(runnable, monkeypatch):
     def missing(*arguments, **options):
         raise RuntimeError("Cannot find a working triton installation.")
@@ -107,15 +118,16 @@ def test_a_kernel_is_checked_before_it_is_chosen(runnable, monkeypatch):
     def unmasked(*tensors, block_mask, **options):
         return torch_flex.flex_attention(*tensors, **options)
 
-    assert why_not_flex.__wrapped__(DEVICE) is None
+    model = (DEVICE, torch.bfloat16, 9, 3, 64)
+    assert why_not_flex.__wrapped__(*model) is None
     for kernel, reason in ((missing, "working triton"), (unmasked, "differ from plain")):
         monkeypatch.setattr(flex_attention, "compiled", lambda kernel=kernel: kernel)
-        assert reason in why_not_flex.__wrapped__(DEVICE)
+        assert reason in why_not_flex.__wrapped__(*model)
 
 
 @pytest.mark.parametrize("obstacle", [None, "there is no Triton"])
 def test_auto_takes_it_where_it_works_and_asking_elsewhere_is_an_error(tiny, obstacle, monkeypatch):
-    monkeypatch.setattr(flex_attention, "why_not_flex", lambda device: obstacle)
+    monkeypatch.setattr(flex_attention, "why_not_flex", lambda *model: obstacle)
     monkeypatch.setattr("burnish.model.kernels.Plain.runs_on", lambda device, dtype: True)
     monkeypatch.setattr(hardware, "pick_device", lambda wanted: "cuda")
     monkeypatch.setattr(hardware, "free_memory", lambda device: 2**40)

@@ -16,6 +16,8 @@ Asked = tuple[Forest, Sequence[int]]  # and the nodes whose hidden states will b
 class Decoding(Protocol):
     """Cached state: a pool of prompt tokens in numbered slots, and a batch of growing replies."""
 
+    reads_tokens: bool  # on the host, so that nothing is gained by queuing steps
+
     def prefill(
         self, forest: Forest, slots: Sequence[int], fresh: Sequence[int], adapter: Adapter | None
     ) -> None:

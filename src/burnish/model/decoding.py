@@ -18,6 +18,8 @@ from burnish.model.trunk import Trunk
 
 
 class TunedDecoding:
+    reads_tokens = False
+
     def __init__(self, decoder: Decoder, trunk: Trunk) -> None:
         self._decoder, self._pool, self._trunk = decoder, Pool(decoder), trunk
         self._batch = ReplyBatch(decoder.shape, decoder.device)

@@ -19,6 +19,9 @@ _NARROWEST_HEAD = 16  # that Triton multiplies
 
 
 class FlexOperations(Operations):
+    def as_attended(self, heads: Tensor) -> Tensor:
+        return heads.to(self.dtype).float()
+
     def over_forest(
         self,
         forest: Forest,
@@ -75,13 +78,15 @@ def block_mask(
         [forest.ends, forest.positions, rows or range(len(forest))]
     )
     tiles = torch.tensor(queries)[_padded(len(queries)).clamp(max=len(queries) - 1)].view(-1, BLOCK)
-    seen = [seen_by(tile, ends, positions, window) for tile in tiles]
-    nodes = torch.cat(seen).unique()
+    is_seen = torch.zeros(len(forest), dtype=torch.bool)
+    shown = torch.zeros(1, 1, len(tiles), len(_padded(len(forest))) // BLOCK, dtype=torch.int32)
+    for blocks, tile in zip(shown[0, 0], tiles, strict=True):
+        seen = seen_by(tile, ends, positions, window)
+        is_seen[seen], blocks[row_of[seen] // BLOCK] = True, 1
+    (nodes,) = is_seen.nonzero().T
     keys = torch.zeros(3, len(_padded(int(row_of[nodes].max()) + 1)), dtype=torch.int64)
     keys[:, row_of[nodes]] = torch.stack([nodes, ends[nodes], positions[nodes]])  # others end at 0
-    shown = torch.zeros(1, 1, len(tiles), keys.shape[1] // BLOCK, dtype=torch.int32)
-    for blocks, own in zip(shown[0, 0], seen, strict=True):
-        blocks[row_of[own] // BLOCK] = 1
+    shown = shown[..., : keys.shape[1] // BLOCK].contiguous()
 
     asking = tiles.flatten()
     too_old = positions[asking] - window if window else torch.full_like(asking, -1)
@@ -111,20 +116,24 @@ def compiled() -> Callable[..., Tensor]:
 
 
 @cache
-def why_not_flex(device: torch.device) -> str | None:
-    """Compiles the kernel, and checks it against plain attention in both directions."""
+def why_not_flex(
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, width: int
+) -> str | None:
+    """Compiles the kernels for such heads, and checks them against plain attention."""
     forest = Forest.of([(0,) * 150 + (branch,) * 100 for branch in (1, 2, 3)])
-    nodes, dtype = range(len(forest)), torch.bfloat16
-    noise = torch.randn(len(forest), 12, 64, generator=torch.Generator().manual_seed(0))
-    queries, grad, keys, values = noise.to(device).split([4, 4, 2, 2], dim=1)
+    asking = range(100, len(forest))  # with as many as keys, it would compile for that case alone
+    seeded = torch.Generator().manual_seed(0)
+    queries, grad = torch.randn(2, len(asking), heads, width, generator=seeded).to(device)
+    keys, values = torch.randn(2, len(forest), kv_heads, width, generator=seeded).to(device)
 
     def results(attention: Attention) -> Tensor:
         mixed, pull_back = attention(queries, keys, values)
-        return torch.cat([mixed.float(), *pull_back(grad.to(dtype), keys, values)], dim=1)
+        parts = (mixed.float(), *pull_back(grad.to(dtype), keys, values))
+        return torch.cat([part.flatten() for part in parts])
 
     try:
-        found = results(FlexOperations(device, dtype).over_forest(forest, nodes, None))
-        expected = results(TiledAttention(forest, nodes, None, device, dtype))
+        found = results(FlexOperations(device, dtype).over_forest(forest, asking, None))
+        expected = results(TiledAttention(forest, asking, None, device, dtype))
     except Exception as error:  # from the compiler, Triton or the driver
         return f"FlexAttention failed: {shorten(error)}"
     is_right = (found - expected).norm() < 0.02 * expected.norm()

@@ -7,6 +7,7 @@ import platform
 import sys
 import time
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
 
 import psutil
@@ -54,7 +55,7 @@ def rank_placements(
 ) -> list[Placement]:
     """The ways to run this model that the settings allow, fastest first.
 
-    Nothing is measured for a model whose `least_bytes` are about to be refused.
+    Nothing is measured or compiled for a model whose `least_bytes` are about to be refused.
     """
     device = pick_device(device)
     asked = [
@@ -64,21 +65,22 @@ def rank_placements(
         if kernel in ("auto", kernel_name)
     ]
     allowed = [placement for placement in asked if not placement.obstacle()]
-    if not allowed:
-        nearest = max(asked, key=lambda one: one.dtype in DTYPES_OF[one.kernel])
-        raise InputError(
-            f"This machine's {device} cannot run dtype {dtype!r} with kernel {kernel!r}: "
-            f"{nearest.obstacle()}.",
-            key="compute.dtype" if kernel == "auto" else "compute.kernel",
-            mend="Set both to 'auto'. To resume a run, name a kernel that is here, such as plain.",
-        )
-    if len(allowed) == 1 or least_bytes > free_memory(device):
-        return allowed
 
     def cost(placement: Placement) -> float:
         return _HANDICAPS[placement.dtype] / operations_per_second(shape, placement)
 
-    return sorted(allowed, key=cost)
+    if least_bytes <= free_memory(device):
+        ranked = sorted(allowed, key=cost) if len(allowed) > 1 else allowed
+        allowed = list(dropwhile(lambda placement: placement.obstacle(shape), ranked))
+    if not allowed:
+        nearest = max(asked, key=lambda one: one.dtype in DTYPES_OF[one.kernel])
+        raise InputError(
+            f"This machine's {device} cannot run dtype {dtype!r} with kernel {kernel!r}: "
+            f"{nearest.obstacle(shape)}.",
+            key="compute.dtype" if kernel == "auto" else "compute.kernel",
+            mend="Set both to 'auto'. To resume a run, name a kernel that is here, such as plain.",
+        )
+    return allowed
 
 
 def operations_per_second(shape: Shape, placement: Placement) -> float:

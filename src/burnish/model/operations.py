@@ -41,6 +41,10 @@ class Operations:
     ) -> None:
         self.device, self.dtype, self.kernel = device, dtype, kernel
 
+    def as_attended(self, heads: Tensor) -> Tensor:
+        """Rounded as `over_forest` rounds them, so that sampler and learner score keys alike."""
+        return heads
+
     def project(
         self, x: Tensor, kernel: Kernel, lora: LowRank | None, onto: Tensor | None = None
     ) -> Projected:

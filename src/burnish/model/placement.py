@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from burnish.model.architecture import Architecture
+from burnish.model.general.outline import Outline
 from burnish.model.kernels import KERNELS
 from burnish.model.native.library import Unavailable, find_library
 from burnish.model.native.operations import NativeOperations
@@ -47,20 +49,22 @@ class Placement:
         """The simplest one with the same matrix products."""
         return replace(self, kernel="plain") if self.kernel == "flex" else self
 
-    def obstacle(self) -> str | None:
-        """Why this machine cannot run it."""
+    def obstacle(self, shape: Architecture | Outline | None = None) -> str | None:
+        """Why this machine cannot run it. Given a model's shape, flex is compiled to find out."""
         if self.dtype not in DTYPES_OF[self.kernel]:
             return f"the {self.kernel} kernel has only {' and '.join(DTYPES_OF[self.kernel])}"
         if not self.device.startswith(needed := _DEVICE_OF.get(self.kernel, "")):
             return f"the {self.kernel} kernel is for {'CPUs' if needed == 'cpu' else 'CUDA'}"
-        if self.kernel == "flex":
+        if self.kernel == "flex" and isinstance(shape, Architecture):
             from burnish.model.flex_attention import why_not_flex  # loads torch's compiler
 
-            return why_not_flex(torch.device(self.device))
+            heads = (shape.heads, shape.kv_heads, shape.head_width)
+            return why_not_flex(torch.device(self.device), self.torch_dtype, *heads)
         if self.kernel == "native":
             library = find_library()
             return str(library) if isinstance(library, Unavailable) else None
-        runs = KERNELS[self.kernel].runs_on(torch.device(self.device), self.torch_dtype)
+        kernel = KERNELS[self.for_products.kernel]
+        runs = kernel.runs_on(torch.device(self.device), self.torch_dtype)
         return None if runs else "torch lacks it here"
 
     def operations(self) -> Operations:

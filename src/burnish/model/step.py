@@ -29,6 +29,7 @@ class TorchStep:
         nodes, firsts = upload(places.nodes, tokens.device), upload(places.firsts, tokens.device)
 
         def attend(layer: int, heads: Tensor) -> Attended:
+            heads = self.decoder.operations.as_attended(heads)
             if len(firsts) == len(nodes):
                 return Attended(attention(layer, heads))
             return Attended(attention(layer, heads.index_select(0, nodes)).index_select(0, firsts))

@@ -52,7 +52,8 @@ def _at_share(probabilities: Tensor, shares: Tensor) -> Tensor:
 
 def _reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """Where the share falls, which is never on a weight of zero, and how far into that weight."""
-    totals = weights.cumsum(-1)
+    # A GPU's parallel sum may round up across a weight of zero.
+    totals = weights.cumsum(-1).masked_fill_(weights == 0, 0).cummax(-1).values
     points = shares * totals[:, -1:]
     found = torch.searchsorted(totals, points).clamp_(max=weights.shape[1] - 1)
     before = functional.pad(totals, (1, 0)).gather(1, found)

@@ -119,7 +119,8 @@ class LocalSampler:
 
     def _draw_burst(self, batch: Sequence[Generation]) -> Iterator[Iterable[tuple[int, float]]]:
         """Each row's next tokens and their logprobs, which may go on past the end of its reply."""
-        most = BURSTS["cpu" if self._model.device.type == "cpu" else "accelerator"]
+        kind = "cpu" if self._model.device.type == "cpu" else "accelerator"
+        most = 1 if self._decoding.reads_tokens else BURSTS[kind]
         fed: Sequence[int] | Tensor = [one.next_input for one in batch]
         burst = []
         for ahead in range(min(most, *(one.foreseeable for one in batch))):

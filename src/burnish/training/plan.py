@@ -10,7 +10,7 @@ from burnish.envs.data.raw_text import is_raw
 from burnish.errors import shorten
 from burnish.model.blueprint import Blueprint
 from burnish.model.memory import Compute
-from burnish.model.placement import Placement
+from burnish.model.placement import DTYPES_OF, Placement
 from burnish.templates.chat import ChatTemplate
 from burnish.training.borrowing import Borrowed
 from burnish.training.job import Job
@@ -96,12 +96,13 @@ class Plan:
         ]
 
     def _why_no_faster_kernel(self) -> str:
-        device, model = self.compute.placement.device, self.model
-        kernel = {"cpu": "native", "cuda": "flex"}.get(device.partition(":")[0])
+        placement, model = self.compute.placement, self.model
+        kernel = {"cpu": "native", "cuda": "flex"}.get(placement.device.partition(":")[0])
         could_be = (model.backend, model.quantization) == ("tuned", None)
         if not kernel or not could_be or self.job.requested.compute.kernel != "auto":
             return ""
-        obstacle = Placement(device, "float32", kernel).obstacle()
+        dtype = placement.dtype if placement.dtype in DTYPES_OF[kernel] else "float32"
+        obstacle = Placement(placement.device, dtype, kernel).obstacle(model.shape)
         return f" (no {kernel} one: {obstacle})" if obstacle else ""
 
     def warnings(self) -> Iterator[str]:

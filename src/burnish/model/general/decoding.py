@@ -16,6 +16,8 @@ from burnish.types import Ids
 class UncachedDecoding:
     """Reads every row anew for each token: for a model whose cache cannot be shared by rows."""
 
+    reads_tokens = True
+
     def __init__(self, network: Network, adapting: Adapting) -> None:
         self._network, self._adapting = network, adapting
         # Recurrent state cannot be cut at a token, so a slot holds only the token itself.
