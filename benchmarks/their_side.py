@@ -7,6 +7,7 @@ from turns import Clock
 from workloads import GROUP, LEARNING_RATE, RANK, Chat, Workload, reward
 
 LAYERS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+BEST_ON_A_CPU = {"grpo": 4, "sft": 8}  # sequences in a micro-batch
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Rival:
     dtype: str
     autocast: bool = False
     package: str | None = None  # which needs CUDA
-    micro_batch: int | None = None  # by default, 4 on a CPU and the whole step on a GPU
+    micro_batch: int | None = None
 
 
 RIVALS = {
@@ -54,7 +55,7 @@ def train(
         return [reward(None, messages[0]["content"]) for messages in completions]
 
     sequences = work.per_step * (GROUP if work.kind == "grpo" else 1)
-    micro_batch = rival.micro_batch or (4 if device == "cpu" else sequences)
+    micro_batch = rival.micro_batch or (BEST_ON_A_CPU[work.kind] if device == "cpu" else sequences)
     settings = {
         "output_dir": str(folder),
         "model_init_kwargs": None if rival.package == "unsloth" else {"dtype": rival.dtype},
