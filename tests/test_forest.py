@@ -11,6 +11,7 @@ from burnish.learner.learner import Learner
 from burnish.learner.packing import inputs, pack
 from burnish.model import attention
 from burnish.sampler.prefix_cache import PrefixCache
+from burnish.types import Sample, Sampling, Turn
 
 
 def ids(least=0, most=9):
@@ -77,9 +78,21 @@ def test_packing_keeps_every_rollout_whole_and_within_budget(rollouts, budget):
     assert sorted(index for batch in batches for index in batch) == list(range(len(examples)))
     for batch in batches:
         size = len(prefixes([sequence for index in batch for sequence in inputs(examples[index])]))
-        assert size <= budget or len(batch) == 1
+        first = len(prefixes(inputs(examples[batch[0]])))
+        assert size <= max(budget, min(first + budget, 1.5 * first))
     if len(prefixes([sequence for one in examples for sequence in inputs(one)])) <= budget:
         assert len(batches) == 1
+
+
+def test_replies_share_a_prompt_that_is_longer_than_the_budget():
+    def batches(prompts, **options):
+        turns = [
+            Turn(p, Sample((n,) * 11), "", Sampling(1.0, 11)) for p in prompts for n in range(8)
+        ]
+        return list(map(len, pack(list(map(example, turns)), 40, **options)))
+
+    assert batches([(8,) * 200, (9,) * 200]) == [5, 3, 5, 3]
+    assert batches([(8,) * 200], shared=False) == [1] * 8
 
 
 @settings(max_examples=30)

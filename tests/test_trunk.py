@@ -65,7 +65,8 @@ def test_the_learner_computes_no_prompt_again(model_folder, name, kernel, comput
     examples = play(loaded, compute, learner.adapter)
     computed.clear()
     check(loaded, learner, examples, tmp_path)
-    assert sum(computed) == sum(one.rollout.reply_tokens for one in examples)
+    shared = len(OWN)  # a prompt's two replies both begin at its last token
+    assert sum(computed) == sum(one.rollout.reply_tokens for one in examples) - shared
     computed.clear()
     check(loaded, learner, examples, tmp_path)  # the passes are used up
     assert sum(computed) > PROMPT_TOKENS

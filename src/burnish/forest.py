@@ -46,6 +46,11 @@ class Forest:
         return forest
 
 
+def stretch(budget: int, tokens: int) -> int:
+    """The most nodes in a micro-batch that begins with a rollout of so many tokens."""
+    return max(budget, tokens + min(budget, tokens // 2))
+
+
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the longest common prefix."""
     for length, (a, b) in enumerate(zip(first, second, strict=False)):

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 
-from burnish.forest import shared_length
+from burnish.forest import shared_length, stretch
 from burnish.types import Example, Ids
 
 
@@ -13,21 +13,25 @@ def inputs(example: Example) -> list[Ids]:
 
 
 def pack(examples: Sequence[Example], token_budget: int, shared: bool = True) -> list[list[int]]:
-    """Indices of examples, within a budget of tokens. One that exceeds it goes alone.
+    """Indices of examples, within a budget of tokens.
 
-    A prefix that several examples have counts once if it is `shared`.
+    A prefix that several examples have counts once if it is `shared`. The budget stretches for an
+    example that is mostly such a prefix, or a long prompt would be computed again for each reply.
     """
     sequences = [inputs(example) for example in examples]
     batches: list[list[int]] = []
     held: list[Ids] = []
-    size = 0
+    size = stretched = 0
     # Sorting brings together the examples that share the most.
     for index in sorted(range(len(examples)), key=sequences.__getitem__):
-        size += _insert(held if shared else [], sequences[index])
-        if not batches or size > token_budget:
+        added = _insert(held if shared else [], sequences[index])
+        is_mostly_shared = 2 * added < _insert([], sequences[index])
+        size += added
+        if not batches or size > (stretched if is_mostly_shared else token_budget):
             batches.append([])
             held = []
             size = _insert(held, sequences[index])
+            stretched = stretch(token_budget, size)
         batches[-1].append(index)
     return batches
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError
+from burnish.forest import stretch
 from burnish.model.attention import MAX_KEPT_KEYS
 from burnish.model.blueprint import Blueprint
 from burnish.model.general.outline import Outline
@@ -65,7 +66,8 @@ def plan_compute(
         per_cached_token = _cache_bytes_per_token(shape, placement)
         per_row = longest * per_cached_token + _state_bytes_per_row(shape)
         for budget, checkpointing in _learner_settings(wanted, _TOKEN_BUDGET[kind]):
-            tokens = max(budget, longest) if trained else budget
+            most = stretch(budget, longest) if model.backend == "tuned" else max(budget, longest)
+            tokens = most if trained else budget
             per_token = _activation_bytes(shape, placement, checkpointing or not trained, longest)
             per_token += _activation_bytes(beside.shape, placement, True, longest) if beside else 0
             needs.append(held + max(tokens * per_token, per_row, _loading_bytes(model, placement)))
