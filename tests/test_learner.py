@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tiny import Loaded, assert_close, example, random_ids, sample_all, save_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -167,3 +168,16 @@ def test_each_epoch_draws_every_task_once_in_a_new_order():
     drawn = [index for step in range(1, schedule.steps + 1) for index in schedule.indices(step)]
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10))
     assert drawn[:10] != drawn[10:]
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama-biases"])
+def test_in_bfloat16_the_largest_logits_are_not_rounded(model_folder, name):
+    model = Loaded.of(model_folder(name), dtype="bfloat16").model
+    stored = load_file(model_folder(name) / "model.safetensors")
+    weight = stored.get("lm_head.weight", stored["model.embed_tokens.weight"]).bfloat16().float()
+    hidden = 20 * torch.randn(5, weight.shape[1], generator=torch.Generator().manual_seed(0))
+    exact = hidden.bfloat16().float() @ weight.T
+    largest, where = exact.topk(8)
+    logits = model.logits(hidden.bfloat16())[0]
+    torch.testing.assert_close(logits.gather(1, where), largest, rtol=1e-5, atol=0)
+    torch.testing.assert_close(logits, exact, rtol=0.01, atol=1e-3)

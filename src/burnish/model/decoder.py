@@ -11,7 +11,7 @@ from torch.nn import functional
 from burnish.model.architecture import PROJECTIONS, Architecture
 from burnish.model.attention import Attended
 from burnish.model.block import Block, PullBack
-from burnish.model.kernels import Kernel, Plain
+from burnish.model.kernels import ExactAtTheTop, Kernel, Plain
 from burnish.model.lora import Adapter
 from burnish.model.low_rank import FusedAdapter
 from burnish.model.operations import Operations, Rotation
@@ -43,8 +43,12 @@ class Decoder:
         # The plain kernel shares a tied table. Otherwise nothing is gained by widening it.
         is_converted = (is_tied and kernel is Plain) or stored.itemsize > dtype.itemsize
         self._embedding = stored.to(device, dtype if is_converted else None)
-        head = self._embedding if is_tied else weights.take("lm_head.weight", *table)
-        self.head = kernel(head.to(device, dtype), None)
+        head = (
+            self._embedding if is_tied else weights.take("lm_head.weight", *table).to(device, dtype)
+        )
+        self.head = kernel(head.to(dtype), None)
+        if dtype == torch.bfloat16:
+            self.head = ExactAtTheTop(self.head, head)
         del stored, head
         self.blocks = [
             self._load_block(weights, f"model.layers.{index}.", block_kernel)

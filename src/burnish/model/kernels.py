@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_EXACT_LOGITS = 16
+
 
 class Kernel(Protocol):
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
@@ -71,6 +73,26 @@ class OneDnn:
         if self._packed_transpose is None:  # a model that only samples never pays for it
             self._packed_transpose = _pack(self._packed.to_dense().T.contiguous())
         return _product(grad, self._packed_transpose, None, addend)
+
+
+class ExactAtTheTop:
+    """A head whose largest logits are taken again in float32.
+
+    bfloat16 rounds a logit of 20 to an eighth, which would double the logprob mismatch.
+    """
+
+    def __init__(self, head: Kernel, weight: Tensor) -> None:
+        self._head, self._weight = head, weight
+
+    def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        assert addend is None, "the head has no adapter"
+        logits = self._head.forward(x)
+        top = logits.topk(min(_EXACT_LOGITS, len(self._weight)), sorted=False).indices
+        exact = functional.embedding(top, self._weight).float() @ x.float()[:, :, None]
+        return logits.float().scatter_(1, top, exact[:, :, 0])
+
+    def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
+        return self._head.backward(grad, addend)
 
 
 def _pack(weight: Tensor) -> Tensor:

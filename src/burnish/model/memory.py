@@ -145,8 +145,9 @@ def _held_bytes(model: Blueprint, placement: Placement, trained: int | None) -> 
     else:
         weights = _weight_bytes(model, placement.weight_bytes)
         if placement.packs_weights:
-            embedding = shape.vocabulary * shape.width * itemsize if shape.tied_head else 0
-            weights = weights * (2 if trained else 1) + embedding
+            has_unpacked_head = shape.tied_head or placement.dtype == "bfloat16"
+            table = shape.vocabulary * shape.width * itemsize if has_unpacked_head else 0
+            weights = weights * (2 if trained else 1) + table
     # Weights, gradients, two moments, two snapshots, and the fused copies with their gradients.
     return weights + (trained or 0) * 4 * 8 + _WORKSPACE_BYTES
 
