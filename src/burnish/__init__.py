@@ -17,8 +17,11 @@ if sys.platform == "win32":  # locks, signals and process groups are all POSIX's
 if TYPE_CHECKING:
     from burnish.api.chatting import Chat, chat
     from burnish.api.checking import check_environment
+    from burnish.api.exporting import export
+    from burnish.api.predicting import predict
     from burnish.api.runs import Run, list_runs
     from burnish.api.scaffolding import setup_environment
+    from burnish.api.serving import serve
     from burnish.api.training import train
     from burnish.checker.findings import CheckReport, Finding
     from burnish.envs.data.dataset import read_tasks
@@ -48,10 +51,13 @@ __all__ = [
     "Verdict",
     "chat",
     "check_environment",
+    "export",
     "judge",
     "list_runs",
     "math_answer",
+    "predict",
     "read_tasks",
+    "serve",
     "setup_environment",
     "train",
     "use_tools",
@@ -71,9 +77,12 @@ _MODULES = {
     "Verdict": "training.verdict",
     "chat": "api.chatting",
     "check_environment": "api.checking",
+    "export": "api.exporting",
     "judge": "envs.rewards.judge",
     "math_answer": "envs.rewards.maths",
+    "predict": "api.predicting",
     "read_tasks": "envs.data.dataset",
+    "serve": "api.serving",
     "train": "api.training",
     "weighted": "envs.rewards.weighted",
 }

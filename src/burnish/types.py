@@ -113,6 +113,14 @@ class Sampling:
         return self.stop_ids if index < self.min_tokens else ()
 
 
+class Token(NamedTuple):
+    """A token with its log-probability, and the likeliest tokens in its place, best first."""
+
+    id: int
+    logprob: float
+    likeliest: tuple[tuple[int, float], ...] = ()
+
+
 @dataclass(frozen=True)
 class Sample:
     """A reply as ids, stop token included. A gold reply has no logprobs and no versions."""
@@ -123,6 +131,7 @@ class Sample:
     finish_reason: FinishReason = "stop"
     allowed: tuple[bytes | None, ...] = ()  # for each token, if any draw was restricted
     stop_sequence: str | None = None  # which ended it, in place of a stop token
+    likeliest: tuple[tuple[tuple[int, float], ...], ...] = ()  # for each token, if asked for
 
 
 @dataclass(frozen=True)

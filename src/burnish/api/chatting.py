@@ -16,7 +16,7 @@ from burnish.messages import tidy_messages
 from burnish.runs.reference import TrainedAdapter, find_adapter
 from burnish.sampler.text import TextStream, undecided
 from burnish.templates.choosing import TEMPLATE_FILE, read_template
-from burnish.types import Message, Reply
+from burnish.types import Message, Reply, Token
 
 if TYPE_CHECKING:
     from burnish.training.rollouts import Player
@@ -45,10 +45,10 @@ class Chat:
                 on_text(shown)
             streamed += len(piece)
 
-        def on_token(token: int) -> None:
+        def on_token(token: Token) -> None:
             nonlocal held
-            if token not in sampling.stop_ids:
-                held += characters.add(token)
+            if token.id not in sampling.stop_ids:
+                held += characters.add(token.id)
                 sure = len(held) - undecided(held, sampling.stop_sequences)
                 stream(held[:sure])
                 held = held[sure:]

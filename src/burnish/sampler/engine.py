@@ -18,7 +18,7 @@ from burnish.sampler.guide import Guide
 from burnish.sampler.prefix_cache import PrefixCache
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
-from burnish.types import Ids, Sample
+from burnish.types import Ids, Sample, Token
 
 # Tokens that are drawn before any is read. Reading makes an accelerator's queue of work run dry.
 BURSTS = {"cpu": 1, "accelerator": 8}
@@ -43,7 +43,7 @@ class LocalSampler:
         self._start_afresh()
 
     async def sample(
-        self, request: Request, on_token: Callable[[int], None] | None = None
+        self, request: Request, on_token: Callable[[Token], None] | None = None
     ) -> Sample:
         self._check(request)
         generation = Generation(request, on_token, self._guide(request))

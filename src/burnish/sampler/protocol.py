@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from burnish.types import Ids, Sample, Sampling
+from burnish.types import Ids, Sample, Sampling, Token
 
 if TYPE_CHECKING:
     from burnish.model.lora import Adapter
@@ -19,11 +19,13 @@ class Request:
     begun: str = ""  # the reply's start that is in the prompt: an opened <think>, or a prefill
     calls: tuple[str, ...] = ()  # the starts of tool calls, which a grammar lets pass
     gap: str = ""  # spacing that the model writes first, and that is no part of the answer
+    likeliest: int = 0  # how many of the likeliest tokens to report with each one
+    cache_salt: str = ""  # cached prefixes are shared only between requests with the same one
 
 
 class Sampler(Protocol):
     async def sample(
-        self, request: Request, on_token: Callable[[int], None] | None = None
+        self, request: Request, on_token: Callable[[Token], None] | None = None
     ) -> Sample:
         """`on_token` gets each token but one that completes a stop sequence."""
 

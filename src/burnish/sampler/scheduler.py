@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from burnish.sampler.protocol import Request
-from burnish.types import FinishReason, Ids, Mask, Sample
+from burnish.types import FinishReason, Ids, Mask, Sample, Token
 
 if TYPE_CHECKING:
     from burnish.sampler.guide import Guide
@@ -20,7 +20,7 @@ class Generation:
     def __init__(
         self,
         request: Request,
-        on_token: Callable[[int], None] | None = None,
+        on_token: Callable[[Token], None] | None = None,
         guide: "Guide | None" = None,
     ) -> None:
         self.request = request
@@ -65,7 +65,7 @@ class Generation:
         if guide and token not in self.request.sampling.stop_ids:
             self._stop_sequence = guide.add(token)
         if self.on_token and not self._stop_sequence:
-            self.on_token(token)
+            self.on_token(Token(token, logprob))
         self.allowed = guide.allowed(len(self.tokens)) if guide and not self.finish_reason else None
 
     def sample(self) -> Sample:

@@ -14,7 +14,19 @@ from burnish.messages import spell_out
 from burnish.sampler.protocol import Request, Sampler
 from burnish.training import replies
 from burnish.training.schedule import derive_seed
-from burnish.types import Group, Ids, Message, Reply, Reward, Rollout, Sample, Sampling, Task, Turn
+from burnish.types import (
+    Group,
+    Ids,
+    Message,
+    Reply,
+    Reward,
+    Rollout,
+    Sample,
+    Sampling,
+    Task,
+    Token,
+    Turn,
+)
 
 if TYPE_CHECKING:
     from burnish.model.lora import Adapter
@@ -78,7 +90,7 @@ class RecordingPolicy(Respondent):
         self,
         player: Player,
         seed: int,
-        on_token: Callable[[int], None] | None = None,
+        on_token: Callable[[Token], None] | None = None,
         wait_to_start: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._player, self._seed, self._on_token = player, seed, on_token
