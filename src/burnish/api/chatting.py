@@ -4,18 +4,15 @@ import math
 import os
 import secrets
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from burnish.api.trained import Trained
 from burnish.blocking import interruptible, run_blocking
-from burnish.config.schema import ComputeConfig, Config, TrainConfig
-from burnish.config.stored import stored_config
+from burnish.config.schema import TrainConfig
 from burnish.envs.episode import Question
 from burnish.errors import InputError, Unscored
 from burnish.messages import tidy_messages
-from burnish.runs.reference import TrainedAdapter, find_adapter
 from burnish.sampler.text import TextStream, undecided
-from burnish.templates.choosing import TEMPLATE_FILE, read_template
 from burnish.types import Message, Reply, Token
 
 if TYPE_CHECKING:
@@ -90,56 +87,14 @@ def chat(
         raise InputError(f"The temperature cannot be {temperature}.", mend="Use 0 or more.")
     if max_tokens is not None and max_tokens < 1:
         raise InputError(f"The longest reply cannot be {max_tokens} tokens.", mend="Use 1 or more.")
-    trained = find_adapter(os.fspath(run))
-    manifest = trained.run.manifest() if trained.run else {}
-    if manifest:
-        config, written = stored_config(manifest["config"]), manifest.get("chat_template")
-    else:  # nothing in a bare adapter's folder can change a default, such as trust_remote_code
-        config = Config.model_construct()
-        has_template = (trained.folder / TEMPLATE_FILE).exists()
-        written = read_template(TEMPLATE_FILE if has_template else None, trained.folder)
+    trained = Trained.find(run)
     if max_tokens is None:
-        max_tokens = max(config.train.max_completion_tokens, TrainConfig().max_completion_tokens)
-    player = run_blocking(_load(trained, config, written, temperature, max_tokens))
-    return Chat(player, manifest.get("system") if system is None else system)
+        limits = trained.config.train, TrainConfig()
+        max_tokens = max(train.max_completion_tokens for train in limits)
+    player = run_blocking(_load(trained, temperature, max_tokens))
+    return Chat(player, trained.system if system is None else system)
 
 
-async def _load(
-    trained: TrainedAdapter,
-    config: Config,
-    written: str | None,
-    temperature: float,
-    max_tokens: int,
-) -> "Player":
+async def _load(trained: Trained, temperature: float, max_tokens: int) -> "Player":
     with interruptible():
-        from burnish.model.blueprint import Blueprint
-        from burnish.model.lora import Adapter
-        from burnish.model.memory import plan_compute
-        from burnish.model.source import ModelSource
-        from burnish.sampler.engine import LocalSampler
-        from burnish.templates.chat import ChatTemplate
-        from burnish.training.rollouts import Player
-        from burnish.training.sampling import for_evaluation
-
-        # The device and the number format suit this machine, which may not be the run's.
-        wanted = ComputeConfig(
-            backend=config.compute.backend, quantization=config.compute.quantization
-        )
-        source = ModelSource.find(trained.model, trained.revision, trusted=config.trust_remote_code)
-        blueprint = Blueprint.read(source, wanted)
-        shape = blueprint.shape
-        choices = (config.thinking, written, source.trusted, config.image_processor)
-        template = ChatTemplate.load(source.folder, source.stop_ids(), None, *choices)
-        if not (written or template.tokenizer.chat_template):
-            raise InputError(
-                "The adapter's model has no chat template, so it cannot hold a conversation.",
-                where=str(trained.folder),
-                mend="To have it continue text, load the adapter with PEFT and call generate().",
-            )
-        sampling = for_evaluation(config, template)
-        compute = plan_compute(blueprint, wanted, min(max_tokens, shape.max_context), None)
-        model = blueprint.load(compute.placement)
-        adapter = Adapter.load(trained.folder, blueprint.adapted(None), model.device)
-    sampling = replace(sampling, temperature=temperature, max_tokens=max_tokens)
-    sampler = LocalSampler(model, compute, tokenizer=template.tokenizer)
-    return Player(sampler, template, shape.max_context, sampling, adapter)
+        return trained.player(temperature, max_tokens)

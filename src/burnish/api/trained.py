@@ -1,0 +1,112 @@
+"""What a RUN stands for, and how it is loaded. Importing this loads no torch."""
+
+import os
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from burnish.config.schema import ComputeConfig, Config
+from burnish.config.stored import stored_config
+from burnish.errors import InputError
+from burnish.runs.folder import RunFolder
+from burnish.runs.reference import find_adapter
+from burnish.templates.choosing import TEMPLATE_FILE, read_template
+
+if TYPE_CHECKING:
+    from burnish.model.backend import Backend
+    from burnish.model.blueprint import Blueprint
+    from burnish.model.lora import Adapter
+    from burnish.model.memory import Compute
+    from burnish.model.source import ModelSource
+    from burnish.templates.chat import ChatTemplate
+    from burnish.training.rollouts import Player
+
+
+@dataclass(frozen=True)
+class Base:
+    """A model in memory, which any number of adapters can share."""
+
+    blueprint: "Blueprint"
+    compute: "Compute"
+    model: "Backend"
+
+    @classmethod
+    def load(cls, blueprint: "Blueprint", wanted: ComputeConfig, longest: int) -> "Base":
+        """Plans its memory for sequences of `longest` tokens."""
+        from burnish.model.memory import plan_compute
+
+        compute = plan_compute(blueprint, wanted, min(longest, blueprint.shape.max_context), None)
+        return cls(blueprint, compute, blueprint.load(compute.placement))
+
+
+@dataclass(frozen=True)
+class Trained:
+    """An adapter, with what its run says about using it. A bare adapter has the defaults."""
+
+    folder: Path
+    model: str
+    revision: str | None
+    run: RunFolder | None
+    config: Config
+    written: str | None  # the chat template that takes the place of the model's own
+    system: str | None
+
+    @classmethod
+    def find(cls, reference: str | os.PathLike[str]) -> "Trained":
+        """From a run's name, `NAME/step-N`, or a run or adapter folder."""
+        found = find_adapter(os.fspath(reference))
+        manifest = found.run.manifest() if found.run else {}
+        if manifest:
+            config, written = stored_config(manifest["config"]), manifest.get("chat_template")
+        else:  # nothing in a bare adapter's folder can change a default, such as trust_remote_code
+            config = Config.model_construct()
+            has_template = (found.folder / TEMPLATE_FILE).exists()
+            written = read_template(TEMPLATE_FILE if has_template else None, found.folder)
+        system = manifest.get("system")
+        return cls(found.folder, found.model, found.revision, found.run, config, written, system)
+
+    @property
+    def wanted(self) -> ComputeConfig:
+        """The device and the number format suit this machine, which may not be the run's."""
+        compute = self.config.compute
+        return ComputeConfig(backend=compute.backend, quantization=compute.quantization)
+
+    def source(self) -> "ModelSource":
+        from burnish.model.source import ModelSource
+
+        return ModelSource.find(self.model, self.revision, trusted=self.config.trust_remote_code)
+
+    def template(self, source: "ModelSource", now: datetime | None = None) -> "ChatTemplate":
+        """Needs no weights. `now` is the date for templates that write one."""
+        from burnish.templates.chat import ChatTemplate
+
+        choices = (self.config.thinking, self.written, source.trusted, self.config.image_processor)
+        return ChatTemplate.load(source.folder, source.stop_ids(), now, *choices)
+
+    def adapter(self, base: Base) -> "Adapter":
+        """Checked against the base's layers."""
+        from burnish.model.lora import Adapter
+
+        return Adapter.load(self.folder, base.blueprint.adapted(None), base.model.device)
+
+    def player(self, temperature: float, max_tokens: int, now: datetime | None = None) -> "Player":
+        """The adapter on a base and a sampler of its own, drawing as the run's evaluation did."""
+        from burnish.model.blueprint import Blueprint
+        from burnish.sampler.engine import LocalSampler
+        from burnish.training.rollouts import Player
+        from burnish.training.sampling import for_evaluation
+
+        blueprint = Blueprint.read(self.source(), self.wanted)
+        template = self.template(blueprint.source, now)
+        if not (self.written or template.tokenizer.chat_template):
+            raise InputError(
+                "The adapter's model has no chat template, so it cannot hold a conversation.",
+                where=str(self.folder),
+                mend="To have it continue text, load the adapter with PEFT and call generate().",
+            )
+        sampling = for_evaluation(self.config, template)
+        sampling = replace(sampling, temperature=temperature, max_tokens=max_tokens)
+        base = Base.load(blueprint, self.wanted, max_tokens)
+        sampler = LocalSampler(base.model, base.compute, tokenizer=template.tokenizer)
+        return Player(sampler, template, blueprint.shape.max_context, sampling, self.adapter(base))
