@@ -10,7 +10,7 @@ from burnish.forest import Forest
 from burnish.learner.learner import Learner
 from burnish.learner.packing import inputs, pack
 from burnish.model import attention
-from burnish.sampler.prefix_cache import PrefixCache
+from burnish.sampler.prefix_cache import Owner, PrefixCache
 from burnish.types import Sample, Sampling, Turn
 
 
@@ -114,9 +114,9 @@ def test_a_cached_slot_always_holds_its_own_prefix_and_adapter(rounds, capacity)
     for adapter, prompts in rounds:
         forest = Forest.of(prompts)
         prefix = prefix_of_each_node(forest, prompts)
-        slots, fresh = cache.place(forest, adapter)
+        slots, fresh = cache.place(forest, [Owner(adapter)] * len(forest))
         pool |= {slots[node]: (adapter, prefix[node]) for node in fresh}
         assert all(pool[slots[node]] == (adapter, prefix[node]) for node in range(len(forest)))
-        assert cache.place(forest, adapter) == (slots, [])
+        assert cache.place(forest, [Owner(adapter)] * len(forest)) == (slots, [])
         largest = max(largest, len(forest))
         assert len(pool) <= largest

@@ -32,7 +32,7 @@ def varied_requests(adapter=None):
 
 def test_logits_2_1_0_at_half_temperature():
     logits = torch.tensor([[2.0, 1.0, 0.0]])
-    tokens, logprobs = draw(logits.clone(), [generation(temperature=0.5)])
+    tokens, logprobs, _ = draw(logits.clone(), [generation(temperature=0.5)])
     learned = log_distribution(logits.clone(), [0.5], [Mask()])[0, :1]
     assert tokens.tolist() == [0]
     assert float(logprobs) == pytest.approx(-0.1429, abs=5e-5)

@@ -134,7 +134,7 @@ def test_truncation_keeps_what_transformers_keeps(limits):
     for name, value in limits.items():
         expected = warpers[name](value)(None, expected)
     batch = [Generation(Request((5,), sampling, seed)) for seed in range(12)]
-    tokens, logprobs = draw(logits, batch)
+    tokens, logprobs, _ = draw(logits, batch)
     kept = np.stack([unpack(one.allowed, 3000) for one in batch])
     assert (kept == expected.isfinite().numpy()).all()
     assert_close(logprobs, expected.log_softmax(-1)[range(12), tokens])
@@ -144,7 +144,7 @@ def test_truncation_keeps_what_transformers_keeps(limits):
 def test_top_p_replays_with_ratio_one_however_the_vocabulary_is_padded(width):
     logits = torch.tensor([[0.5, 0.3, 0.2] + [0.9] * 17]).log()
     generation = Generation(Request((5,), Sampling(top_p=0.7)))
-    (token,), (logprob,) = draw(logits[:, :3].clone(), [generation])
+    (token,), (logprob,), _ = draw(logits[:, :3].clone(), [generation])
     replayed = log_distribution(logits[:, :width], [1.0], [Mask((), generation.allowed)])[0]
     assert_close(replayed.exp(), [0.625, 0.375] + [0] * (width - 2))
     assert float(replayed[token]) == pytest.approx(float(logprob))

@@ -1,6 +1,6 @@
 """What sampler and learner may ask of a model. Attention and cached state stay behind it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from burnish.forest import Forest
 from burnish.model.lora import Adapter
+from burnish.types import Ids
 
 Asked = tuple[Forest, Sequence[int]]  # and the nodes whose hidden states will be asked for
 
@@ -34,6 +35,9 @@ class Decoding(Protocol):
 
     def keep(self, rows: Sequence[int]) -> None:
         """Row `rows[i]` becomes row `i`, and the rest leave. A row stays or takes a free place."""
+
+    def read(self, ids: Ids, adapter: Adapter | None, budget: int) -> Iterator[Tensor]:
+        """Final hidden states, apart from pool and batch. It may do `budget` tokens at a time."""
 
 
 class Backend(Protocol):

@@ -1,6 +1,6 @@
 """The tuned decoder's cached keys and values, and its attention while generating."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from burnish.model.reply_batch import ReplyBatch
 from burnish.model.step import Step, TorchStep
 from burnish.model.transfer import upload
 from burnish.model.trunk import Trunk
+from burnish.types import Ids
 
 
 class TunedDecoding:
@@ -32,7 +33,7 @@ class TunedDecoding:
     ) -> None:
         self._use(adapter)
         self._pool.reserve(max(slots) + 1)
-        run = ForestPass(self._decoder, forest, fresh, (), self._pool, slots)
+        run = ForestPass(self._decoder, forest, fresh, (), self._pool, slots, fills=True)
         self._trunk.prefill(run, forest, slots, fresh, adapter, self._fused)
 
     def add(self, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int) -> None:
@@ -57,6 +58,15 @@ class TunedDecoding:
             self._batch.keep(rows)
         else:  # gives the memory back, for the learner
             self._batch = ReplyBatch(self._decoder.shape, self._decoder.device)
+
+    def read(self, ids: Ids, adapter: Adapter | None, budget: int) -> Iterator[Tensor]:
+        forest, nodes, pool = Forest.of([ids]), range(len(ids)), Pool(self._decoder)
+        fused = self._decoder.fuse(adapter)
+        pool.reserve(len(ids))
+        for start in nodes[::budget]:
+            fresh = nodes[start : start + budget]
+            run = ForestPass(self._decoder, forest, fresh, fresh, pool, nodes, fills=True)
+            yield run.run(fused, "nothing")[0]
 
     def _use(self, adapter: Adapter | None) -> None:
         if adapter is not self._adapter:

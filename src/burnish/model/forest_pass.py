@@ -40,12 +40,13 @@ class ForestPass:
         at: Sequence[int],
         pool: Pool,
         slots: Sequence[int],
+        fills: bool = False,
     ) -> None:
         """Computes the `fresh` nodes, for the hidden states `at` some of them. Both ascend.
 
-        With none, it computes them into their `slots`, where their other ancestors already are.
+        Their other ancestors are in their `slots`. If it `fills` them, it stores the fresh too.
         """
-        self._decoder, self.pool, self._fills_slots = decoder, pool, not at
+        self._decoder, self.pool, self._fills_slots = decoder, pool, fills
         known = _other_ancestors(forest, fresh)
         rows = [0] * len(forest)
         for row, node in enumerate([*known, *fresh]):

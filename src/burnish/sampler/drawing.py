@@ -1,5 +1,6 @@
 """Draws each row's next token, on the device that has the logits."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from burnish.errors import RunError
 from burnish.model.distribution import log_distribution, pack
 from burnish.model.transfer import upload
 from burnish.sampler.scheduler import Generation
 from burnish.sampler.truncation import likely
+from burnish.types import Token
 
 _STRETCH = 128
 
@@ -18,6 +21,35 @@ _STRETCH = 128
 class Drawn(NamedTuple):
     tokens: Tensor
     logprobs: Tensor
+    likeliest: tuple[Tensor, Tensor] | None  # tokens and logprobs, as [row, place]
+
+    @classmethod
+    def of(cls, distribution: Tensor, tokens: Tensor, likeliest: int) -> "Drawn":
+        best = distribution.topk(min(likeliest, distribution.shape[1])) if likeliest else None
+        logprobs = distribution.gather(1, tokens[:, None])[:, 0]
+        return cls(tokens, logprobs, best and (best.indices, best.values))
+
+    def read(self) -> list[Token]:
+        """Waits for the device. A token of probability zero is never among the likeliest."""
+        tokens = list(map(Token, self.tokens.tolist(), self.logprobs.tolist()))
+        if not self.likeliest:
+            return tokens
+        ranked = map(zip, *(column.tolist() for column in self.likeliest))
+        possible = (tuple(pair for pair in row if pair[1] > -math.inf) for row in ranked)
+        return [token._replace(likeliest=row) for token, row in zip(tokens, possible, strict=True)]
+
+
+def not_finite() -> RunError:
+    return RunError(
+        "The model's output is not finite.",
+        mend="Lower train.learning_rate. If no step has run, the model's weights are damaged.",
+    )
+
+
+def checked(token: Token) -> Token:
+    if not math.isfinite(token.logprob):
+        raise not_finite()
+    return token
 
 
 def draw(logits: Tensor, batch: Sequence[Generation], ahead: int = 0) -> Drawn:
@@ -33,7 +65,7 @@ def draw(logits: Tensor, batch: Sequence[Generation], ahead: int = 0) -> Drawn:
             tokens = torch.where(is_greedy, logprobs.argmax(-1, keepdim=True), tokens)
     else:
         tokens = logprobs.argmax(-1, keepdim=True)
-    return Drawn(tokens[:, 0], logprobs.gather(1, tokens)[:, 0])
+    return Drawn.of(logprobs, tokens[:, 0], max(one.request.likeliest for one in batch))
 
 
 def _at_share(probabilities: Tensor, shares: Tensor) -> Tensor:

@@ -1,23 +1,23 @@
 """The local sampler: runs the scheduler's batch on a model backend."""
 
 import asyncio
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from burnish.errors import RunError
 from burnish.forest import Forest
 from burnish.images import with_placeholders
 from burnish.model.backend import Backend
+from burnish.model.lora import Adapter
 from burnish.model.memory import Compute
-from burnish.sampler.drawing import draw
+from burnish.sampler.drawing import checked, draw
 from burnish.sampler.guide import Guide
-from burnish.sampler.prefix_cache import PrefixCache
+from burnish.sampler.prefix_cache import Owner, PrefixCache
 from burnish.sampler.protocol import Request
 from burnish.sampler.scheduler import Generation, Scheduler
+from burnish.sampler.scoring import score
 from burnish.types import Ids, Sample, Token
 
 # Tokens that are drawn before any is read. Reading makes an accelerator's queue of work run dry.
@@ -33,14 +33,28 @@ class LocalSampler:
         compute: Compute,
         on_progress: Callable[[], None] = lambda: None,
         tokenizer: Any = None,
+        serving: bool = False,
     ) -> None:
-        """Stop sequences and grammars need the `tokenizer`."""
+        """Stop sequences and grammars need the `tokenizer`.
+
+        A server must set `serving`, so that its clients do not wait for the sake of throughput.
+        """
+        self._serving = serving
         self._model, self._compute, self._on_progress = model, compute, on_progress
         self._tokenizer = tokenizer
         self._waiters: dict[Generation, asyncio.Future[Sample]] = {}
         self._engine: asyncio.Task[None] | None = None
         self.prefilled_tokens = 0
         self._start_afresh()
+
+    @property
+    def running(self) -> int:
+        """Requests that are being computed."""
+        return sum(not one.abandoned for one in self._scheduler.running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiters) - self.running
 
     async def sample(
         self, request: Request, on_token: Callable[[Token], None] | None = None
@@ -57,6 +71,20 @@ class LocalSampler:
             generation.abandoned = True
             del self._waiters[generation]
 
+    async def score(self, prompt: Ids, adapter: Adapter | None, likeliest: int = 0) -> list[Token]:
+        """Each of the prompt's tokens but the first, at temperature 1."""
+        self._check_prompt(prompt, 0)
+        hidden = self._decoding.read(prompt[:-1], adapter, self._compute.token_budget)
+        tokens: list[Token] = []
+        for piece in score(self._model, hidden, tuple(with_placeholders(prompt[1:])), likeliest):
+            tokens += piece
+            await asyncio.sleep(0)
+        return tokens
+
+    def forget(self, adapter: Adapter) -> None:
+        """Releases what is cached for it. Its requests go on, and it may be used again."""
+        self._prefixes.forget(adapter.key)
+
     def reset(self, to_train: bool = False) -> None:
         if self._waiters:
             self._prefixes = PrefixCache(self._compute.cache_tokens)
@@ -64,17 +92,24 @@ class LocalSampler:
             self._start_afresh(self._compute.kept_tokens if to_train else 0)
 
     def _start_afresh(self, kept_tokens: int = 0) -> None:
-        self._scheduler = Scheduler(self._compute.max_sequences, self._compute.cache_tokens)
+        self._scheduler = Scheduler(
+            self._compute.max_sequences, self._compute.cache_tokens, self._serving
+        )
         self._prefixes = PrefixCache(self._compute.cache_tokens)
         self._decoding = self._model.decoding(kept_tokens)
 
     def _check(self, request: Request) -> None:
-        prompt, model = with_placeholders(request.prompt), self._model
+        if request.sampling.max_tokens < 1:
+            raise ValueError("A reply needs room for at least one token after its prompt.")
+        self._check_prompt(request.prompt, request.sampling.max_tokens)
+
+    def _check_prompt(self, ids: Ids, max_tokens: int) -> None:
+        prompt, model = with_placeholders(ids), self._model
         if not prompt or min(prompt) < 0 or max(prompt) >= model.vocabulary:
             raise ValueError(
                 "A prompt needs at least one token, and all in the model's vocabulary."
             )
-        if not 1 <= request.sampling.max_tokens <= model.max_context - len(prompt):
+        if len(prompt) + max_tokens > model.max_context:
             raise ValueError(
                 f"Prompt and reply must fit the context of {model.max_context} tokens."
             )
@@ -106,9 +141,9 @@ class LocalSampler:
         if not batch:
             return
         for generation, drawn in zip(batch, self._draw_burst(batch), strict=True):
-            for token, logprob in drawn:
+            for token in drawn:
                 if not (generation.finish_reason or generation.abandoned):
-                    self._add(generation, token, logprob)
+                    self._add(generation, token)
         ended, rows = self._scheduler.retire()
         if ended:
             self._decoding.keep(rows)
@@ -117,8 +152,8 @@ class LocalSampler:
             if waiter and not waiter.done():
                 waiter.set_result(generation.sample())
 
-    def _draw_burst(self, batch: Sequence[Generation]) -> Iterator[Iterable[tuple[int, float]]]:
-        """Each row's next tokens and their logprobs, which may go on past the end of its reply."""
+    def _draw_burst(self, batch: Sequence[Generation]) -> Iterator[Iterable[Token]]:
+        """Each row's next tokens, which may go on past the end of its reply."""
         kind = "cpu" if self._model.device.type == "cpu" else "accelerator"
         most = 1 if self._decoding.reads_tokens else BURSTS[kind]
         fed: Sequence[int] | Tensor = [one.next_input for one in batch]
@@ -126,28 +161,25 @@ class LocalSampler:
         for ahead in range(min(most, *(one.foreseeable for one in batch))):
             burst.append(draw(self._decoding.step(fed, batch[0].request.adapter), batch, ahead))
             fed = burst[-1].tokens
-        tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*burst, strict=True))
-        return map(zip, tokens, logprobs)
+        return zip(*(drawn.read() for drawn in burst), strict=True)
 
-    def _add(self, generation: Generation, token: int, logprob: float) -> None:
-        if not math.isfinite(logprob):
-            raise RunError(
-                "The model's output is not finite.",
-                mend="Lower train.learning_rate. "
-                "If no step has run, the model's weights are damaged.",
-            )
+    def _add(self, generation: Generation, token: Token) -> None:
+        checked(token)
         try:
-            generation.add(token, logprob)
+            generation.add(*token)
         except Exception as error:  # its own grammar or callback: the others go on
             generation.abandoned = True
             if (waiter := self._waiters.get(generation)) and not waiter.done():
                 waiter.set_exception(error)
 
     def _prefill(self, admitted: dict[Ids, list[Generation]]) -> None:
-        adapter = self._scheduler.running[0].request.adapter
+        request = self._scheduler.running[0].request
+        adapter = request.adapter
         # A prompt's last token is its row's first input, so a cached prompt needs no pass at all.
         forest = Forest.of([prompt[:-1] for prompt in admitted])
-        slots, fresh = self._prefixes.place(forest, adapter and adapter.key)
+        slots, fresh = self._prefixes.place(
+            forest, [Owner(adapter and adapter.key, request.cache_salt)] * len(forest)
+        )
         budget = self._compute.token_budget
         for start in range(0, len(fresh), budget):
             self._decoding.prefill(forest, slots, fresh[start : start + budget], adapter)

@@ -21,6 +21,7 @@ class Request:
     gap: str = ""  # spacing that the model writes first, and that is no part of the answer
     likeliest: int = 0  # how many of the likeliest tokens to report with each one
     cache_salt: str = ""  # cached prefixes are shared only between requests with the same one
+    group: int = 0  # the same for requests that are likely to share prefixes
 
 
 class Sampler(Protocol):

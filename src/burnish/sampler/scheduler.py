@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from burnish.sampler.guide import Guide
 
 _REFILL_SHARE = 8  # a running batch waits until an eighth of it is free: each prefill is a pass
+_PATIENCE = 4  # steps for which a server's request waits on that rule
 
 
 class Generation:
@@ -28,6 +29,7 @@ class Generation:
         self.random = random.Random(request.seed)
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self._likeliest: list[tuple[tuple[int, float], ...]] = []
         self._guide = guide
         self.allowed = guide.allowed(0) if guide else None  # for the next token
         self._were_allowed: list[bytes | None] = []
@@ -57,7 +59,11 @@ class Generation:
             return "stop"
         return "length" if len(self.tokens) >= sampling.max_tokens else None
 
-    def add(self, token: int, logprob: float) -> None:
+    def add(
+        self, token: int, logprob: float, likeliest: tuple[tuple[int, float], ...] = ()
+    ) -> None:
+        likeliest = likeliest[: self.request.likeliest]  # another row may have asked for more
+        self._likeliest.append(likeliest)
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self._were_allowed.append(self.allowed)
@@ -65,7 +71,7 @@ class Generation:
         if guide and token not in self.request.sampling.stop_ids:
             self._stop_sequence = guide.add(token)
         if self.on_token and not self._stop_sequence:
-            self.on_token(Token(token, logprob))
+            self.on_token(Token(token, logprob, likeliest))
         self.allowed = guide.allowed(len(self.tokens)) if guide and not self.finish_reason else None
 
     def sample(self) -> Sample:
@@ -74,13 +80,15 @@ class Generation:
         reason = self.finish_reason or "length"
         allowed = tuple(self._were_allowed) if any(self._were_allowed) else ()
         drawn = (tuple(self.tokens), tuple(self.logprobs), versions)
-        return Sample(*drawn, reason, allowed, self._stop_sequence)
+        likeliest = tuple(self._likeliest) if self.request.likeliest else ()
+        return Sample(*drawn, reason, allowed, self._stop_sequence, likeliest)
 
 
 class Scheduler:
     """First come, first served, within limits on rows and cached tokens, one adapter at a time."""
 
-    def __init__(self, max_sequences: int, cache_tokens: int) -> None:
+    def __init__(self, max_sequences: int, cache_tokens: int, serving: bool = False) -> None:
+        self._serving, self._waited = serving, 0
         self._max_sequences, self._cache_tokens = max_sequences, cache_tokens
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
@@ -88,7 +96,10 @@ class Scheduler:
     def admit(self) -> dict[Ids, list[Generation]]:
         """Moves what fits into the batch, and returns it by prompt, in the order of its rows."""
         admitted: dict[Ids, list[Generation]] = {}
-        if (self._max_sequences - len(self.running)) * _REFILL_SHARE < self._max_sequences:
+        self._waited = self._waited + 1 if self.waiting else 0
+        is_due = self._serving and self._waited > _PATIENCE
+        free = self._max_sequences - len(self.running)
+        if free * _REFILL_SHARE < self._max_sequences and not is_due:
             return admitted
         batch = list(self.running)
         while self.waiting:
@@ -117,7 +128,8 @@ class Scheduler:
 
     def _fits(self, batch: list[Generation]) -> bool:
         requests = [generation.request for generation in batch]
-        if len(batch) > self._max_sequences or requests[-1].adapter is not requests[0].adapter:
+        first, last = ((one.adapter, one.cache_salt) for one in (requests[0], requests[-1]))
+        if len(batch) > self._max_sequences or first != last:
             return False
         # Prompts and replies are each padded to the longest.
         copies = len({generation.prompt_copy for generation in batch})

@@ -1,6 +1,6 @@
 """Generation on the general path. A group's prompt is read once, at the group's first step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -40,6 +40,12 @@ class UncachedDecoding:
 
     def keep(self, rows: Sequence[int]) -> None:
         self._unread = [self._unread[row] for row in rows]
+
+    def read(self, ids: Ids, adapter: Adapter | None, budget: int) -> Iterator[Tensor]:
+        if ids:
+            with self._adapting.using(adapter), torch.inference_mode(False), torch.no_grad():
+                hidden = self._network.read([ids]).hidden[0]
+            yield hidden
 
     def _step(self, tokens: Sequence[int]) -> Tensor:
         self._unread = [(*ids, token) for ids, token in zip(self._unread, tokens, strict=True)]
