@@ -52,9 +52,13 @@ class WorkerProcess:
         self._process.send_signal(signal.SIGCONT)
 
     def record_stacks(self) -> None:
-        self._process.send_signal(signal.SIGUSR1)
-        self._process.send_signal(signal.SIGCONT)  # one that was stopped could not write them
-        time.sleep(_DUMP_SECONDS)
+        """One that was stopped is woken well before it is asked.
+
+        Or else any of its threads may take the signal, and read the main one's stack as it moves.
+        """
+        for number in (signal.SIGCONT, signal.SIGUSR1):
+            self._process.send_signal(number)
+            time.sleep(_DUMP_SECONDS)
 
     def end(self) -> None:
         """Its whole group, and descendants that have left the group."""
