@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 # Always the same thread, because torch keeps a team of workers for each thread that calls it.
 _beside_a_loop = ThreadPoolExecutor(1, thread_name_prefix="burnish")
+_off_the_loop = ThreadPoolExecutor(1, thread_name_prefix="burnish-learner")
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
@@ -34,6 +35,21 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
             task.get_loop().call_soon_threadsafe(task.cancel)
             result.result()
         raise
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """As if it were called directly, a cancellation waits for it and lands at the next await."""
+    result, task = _off_the_loop.submit(work), asyncio.current_task()
+    assert task
+    ended = asyncio.wrap_future(result)
+    ended.add_done_callback(asyncio.Future.exception)  # it is raised from `result`
+    try:
+        await asyncio.wait([ended])
+    except asyncio.CancelledError:
+        if not result.exception():
+            task.uncancel()
+            task.cancel()
+    return result.result()
 
 
 def _loop_is_running() -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from burnish.config.schema import Config
+from burnish.config.schema import SAMPLER_KEY, Config
+from burnish.config.servers import check_url
 from burnish.errors import InputError, shorten, suggest
 
 LOSSES = ("reinforce", "cispo", "dapo", "grpo", "dr_grpo", "gspo", "prime_rl")
@@ -12,7 +13,7 @@ ADVANTAGES = ("centered", "group_std", "batch_std")
 _OF_SAMPLING = (
     *("prompts_per_step", "group_size", "temperature", "top_p", "top_k", "min_p"),
     *("min_completion_tokens", "mask_truncated", "entropy_quantile", "kl_penalty_coef"),
-    *("updates_per_step", "clip_low", "clip_high"),
+    *("updates_per_step", "max_off_policy_steps", "clip_low", "clip_high"),
 )
 _OF_REWARDS = (
     "credit_assignment",
@@ -70,6 +71,7 @@ def refuse_ignored(config: Config) -> None:
                 mend="Remove one of the two.",
             )
     _refuse_dead_ends(config)
+    _check_sampler(config)
 
 
 def _idle_keys(config: Config) -> Iterator[_Idle]:
@@ -144,4 +146,27 @@ def _refuse_dead_ends(config: Config) -> None:
             "Every reply would be cut off, so mask_truncated would leave nothing to train on.",
             key="train.mask_truncated",
             mend="Remove it, or lower min_completion_tokens.",
+        )
+
+
+def _check_sampler(config: Config) -> None:
+    if not (sampler := config.sampler):
+        return
+    if config.algorithm == "sft":
+        raise InputError("sft would ignore [sampler].", key="sampler", mend="Remove it.")
+    if bool(sampler.url) == bool(sampler.devices):
+        raise InputError(
+            "[sampler] takes either url or devices.",
+            key="sampler",
+            mend='Name running servers, as url = "http://HOST:8000/v1". Or have Burnish start '
+            'them, with devices = ["cuda:1"].',
+        )
+    for url in sampler.url:
+        check_url(url, "sampler", "sampler.url", SAMPLER_KEY)
+    if config.train.structured_outputs:
+        raise InputError(
+            "A server cannot report which tokens structured_outputs allowed, and training needs "
+            "to know them.",
+            key="train.structured_outputs",
+            mend="Remove it, or remove [sampler].",
         )

@@ -3,12 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from burnish.config.section import Count, CountOrZero, NotNegative, Positive, Section, Text
 from burnish.config.structure import StructureConfig
 
-TEACHER_KEY = "BURNISH_TEACHER_KEY"
+TEACHER_KEY, SAMPLER_KEY = "BURNISH_TEACHER_KEY", "BURNISH_SAMPLER_KEY"
 MAX_ENVIRONMENTS = 32
 ENVIRONMENT_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$"  # it names a folder, and is part of a key
 
@@ -37,6 +43,7 @@ class TrainConfig(Section):
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup_steps: CountOrZero | None = None
     updates_per_step: int = Field(default=1, ge=1, le=1024)
+    max_off_policy_steps: int = Field(default=0, ge=0, le=64)
     lora_rank: int = Field(default=16, ge=1, le=1024)
     lora_alpha: Positive | None = None
     lora_targets: Annotated[list[Text], Field(min_length=1, max_length=10_000)] | None = None
@@ -105,6 +112,21 @@ class ComputeConfig(Section):
     price_per_hour: Positive | None = None
 
 
+class SamplerConfig(Section):
+    """Servers that sample for the run: someone else's at `url`, or its own on `devices`."""
+
+    url: list[Text] = Field(default=[], max_length=256)
+    devices: list[Annotated[str, Field(pattern=r"^(cpu|mps|cuda:\d{1,3})$")]] = Field(
+        default=[], max_length=64
+    )
+    max_mismatch: Positive | None = None
+
+    @field_validator("url", "devices", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
 class LauncherConfig(Section):
     kind: Literal["local", "inline"] = "local"
 
@@ -145,6 +167,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     compute: ComputeConfig = ComputeConfig()
+    sampler: SamplerConfig | None = None
     launcher: LauncherConfig = LauncherConfig()
     limits: LimitsConfig = LimitsConfig()
     wandb: WandbConfig | None = None
@@ -183,7 +206,8 @@ class Config(Section):
     @property
     def secrets(self) -> list[str]:
         """The variables whose values must not be stored or shown."""
-        return [TEACHER_KEY, *(name for one in self.members.values() for name in one.secrets)]
+        listed = [name for one in self.members.values() for name in one.secrets]
+        return [TEACHER_KEY, SAMPLER_KEY, *listed]
 
     @property
     def learns_from_reward(self) -> bool:
@@ -207,6 +231,7 @@ SECTIONS: dict[str, type[Section]] = {
     "train.structured_outputs": StructureConfig,
     "eval": EvalConfig,
     "compute": ComputeConfig,
+    "sampler": SamplerConfig,
     "launcher": LauncherConfig,
     "limits": LimitsConfig,
     "wandb": WandbConfig,

@@ -2,16 +2,15 @@
 
 import asyncio
 import math
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 
 from burnish.config.schema import TEACHER_KEY
+from burnish.config.servers import authorization, key_in
 from burnish.errors import BurnishError, InputError, RunError, shorten
 from burnish.templates.chat import ChatTemplate
 from burnish.templates.rendering import GREETING
@@ -65,12 +64,7 @@ class RemoteTeacher:
             )
 
     def _client(self) -> httpx2.AsyncClient:
-        key = os.environ.get(TEACHER_KEY, "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(
-                f"{TEACHER_KEY} holds characters that no key has.", mend="Set it again."
-            )
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = authorization(key_in(TEACHER_KEY))
         return httpx2.AsyncClient(headers=headers, timeout=_TIMEOUT_SECONDS)
 
     async def _ask(
@@ -98,23 +92,6 @@ class RemoteTeacher:
                 self.on_progress()
                 await asyncio.sleep(wait)
         raise _failed(trouble, "Check that it is up. The same command then goes on.")
-
-
-def check_url(url: str) -> None:
-    """It is not shown, since a malformed one may hold a password."""
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        usable = usable and not ("@" in parts.netloc or parts.query or parts.fragment)
-        httpx2.URL(url)
-    except (ValueError, httpx2.InvalidURL):
-        usable = False
-    if not usable:
-        raise InputError(
-            "The teacher's address is not a plain URL.",
-            key="train.teacher_url",
-            mend=f'Write it like "http://HOST:8000/v1", and put any key in {TEACHER_KEY}.',
-        )
 
 
 def _entries(response: httpx2.Response, start: int, reply: Ids) -> list[dict[str, Any]] | None:

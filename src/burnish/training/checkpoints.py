@@ -84,6 +84,7 @@ class Saver:
             "schedule": {"steps": plan.schedule.steps, "peak_rate": plan.schedule.peak_rate},
             "temporary": temporary,
             "streaks": list(self.curriculum.streaks_after(step).items()),
+            "begun": self.curriculum.begun.get(step, []),
         }
         with staged(checkpoint.path) as folder:
             save_adapter(plan, learner.adapter, folder)

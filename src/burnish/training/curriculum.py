@@ -18,6 +18,8 @@ class Curriculum:
     solved_reward: float = 1.0
     streaks: dict[int, int] = field(default_factory=dict)  # by task, where it is not 0
     _before: list[tuple[int, int, int]] = field(default_factory=list)  # step, task, old streak
+    # For an asynchronous run after each step: the tasks of later steps that it had begun.
+    begun: dict[int, list[list[int]]] = field(default_factory=dict)
 
     def tasks(self, step: int) -> list[int]:
         """As scheduled, with a spare in the place of each that is retired."""

@@ -1,9 +1,9 @@
 """Where the loop's groups come from: gold answers, or episodes played by the newest adapter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from burnish.algorithms.protocol import Algorithm
 from burnish.envs.host import Host
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from burnish.model.lora import Adapter
 
 _SHOWN_REPLIES, _SHOWN_TOKENS, _MIN_SHOW_INTERVAL = 10, 32, 10
+
+T = TypeVar("T")
 
 # Has the teacher grade rollouts that an adapter played.
 Grading = Callable[[Sequence[Rollout], "Adapter | None"], Awaitable[list[Rollout]]]
@@ -37,14 +39,19 @@ class Feed(ABC):
     curriculum: Curriculum
     player: Player
     samples: ClassVar[bool]
+    overlaps: ClassVar[bool] = False  # with updates
 
     def publish(self, adapter: "Adapter") -> None:
         self.player = replace(self.player, adapter=adapter)
 
-    async def batches(self, first_step: int) -> AsyncIterator[Batch]:
+    async def batches(self, first_step: int) -> AsyncGenerator[Batch]:
         """Lazy: a step's groups are made only when asked for, so by the adapter just published."""
         for step in range(first_step, self.curriculum.schedule.steps + 1):
             yield await self._make(step, self.curriculum.tasks(step))
+
+    async def during(self, update: Callable[[], T]) -> T:
+        """Makes an update. A feed that can go on meanwhile does."""
+        return update()
 
     @abstractmethod
     async def _make(self, step: int, tasks: list[int]) -> Batch: ...
@@ -93,9 +100,7 @@ class PlayedFeed(Feed):
             replaced += [group for _, group in gone]
             played = [one for one in played if all(one is not other for other in gone)]
             played, tasks = played + await self._play(step, spares, round_), tasks + spares
-        metrics = {"replaced": len(replaced)} if self.refill_rounds else {}
-        metrics |= {"retired": self.curriculum.retired} if self.curriculum.retire_after else {}
-        return Batch(await self._graded([group for _, group in played]), replaced, metrics)
+        return await self._batch([group for _, group in played], replaced)
 
     async def show(self, step: int, rollout: Rollout) -> str | None:
         return rollout.text
@@ -108,6 +113,11 @@ class PlayedFeed(Feed):
         for task, group in played:
             self.curriculum.observe(step, task, group)
         return played
+
+    async def _batch(self, groups: list[Group], replaced: list[Group]) -> Batch:
+        metrics = {"replaced": len(replaced)} if self.refill_rounds else {}
+        metrics |= {"retired": self.curriculum.retired} if self.curriculum.retire_after else {}
+        return Batch(await self._graded(groups), replaced, metrics)
 
     async def _graded(self, groups: list[Group]) -> list[Group]:
         if not self.grade:

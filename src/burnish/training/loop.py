@@ -3,14 +3,17 @@
 import asyncio
 import re
 import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from burnish.algorithms.protocol import Algorithm
 from burnish.runs.folder import METRICS_FILE, Record, RunFolder
 from burnish.runs.heartbeat import Heartbeat
-from burnish.training.feeds import Feed
+from burnish.training.feeds import Batch, Feed
 from burnish.training.health import check_health
 from burnish.training.progress import Say, step_line
 from burnish.training.records import (
@@ -45,11 +48,13 @@ class Loop:
     _warned: set[str] = field(default_factory=set)
 
     async def train(self) -> None:
+        self.feed.publish(self.learner.adapter)
+        async with aclosing(self.feed.batches(len(self.history) + 1)) as stream:
+            await self._learn_from(stream)
+
+    async def _learn_from(self, stream: AsyncIterator[Batch]) -> None:
         schedule, learner = self.schedule, self.learner
-        first = len(self.history) + 1
-        self.feed.publish(learner.adapter)
-        stream = self.feed.batches(first)
-        for step in range(first, schedule.steps + 1):
+        for step in range(len(self.history) + 1, schedule.steps + 1):
             await asyncio.sleep(0)  # a cancellation lands at an await, so never within an update
             self.heartbeat.enter("sampling")
             started = time.perf_counter()
@@ -59,9 +64,8 @@ class Loop:
             self.heartbeat.enter("update")
             examples = self.algorithm.examples(batch.groups)
             rate = schedule.learning_rate(step)
-            gradient = (
-                learner.update(examples, self.algorithm.loss, rate, step) if examples else None
-            )
+            update = partial(learner.update, examples, self.algorithm.loss, rate, step)
+            gradient = await self.feed.during(update) if examples else None
             self.feed.publish(learner.adapter)
 
             self.heartbeat.enter("saving")
@@ -78,6 +82,9 @@ class Loop:
             errors = self._warn_of_trouble(rollouts)
             seconds = time.perf_counter() - started
             tokens = sum(len(rollout.turns[-1].ids) for rollout in rollouts if rollout.turns)
+            if self.feed.overlaps:
+                metrics["idle_seconds"] = metrics["sample_seconds"]
+                metrics["accepted_per_second"] = sum(map(len, batch.groups)) / seconds
             line = {
                 "step": step,
                 "seconds": seconds,

@@ -79,6 +79,8 @@ class Plan:
             batch = f"{train.batch_size} rows"
         else:
             batch = f"{train.prompts_per_step} prompts x {train.group_size} replies"
+        if train.max_off_policy_steps:
+            batch += f" up to {train.max_off_policy_steps} step(s) old"
         checkpointing = ", activation checkpointing" if compute.activation_checkpointing else ""
         bits = f" over {compute.quantization} weights" if compute.quantization else ""
         millions = self.model.shape.parameters / 1e6

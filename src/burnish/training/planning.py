@@ -56,6 +56,7 @@ async def make_plan(
     compute = plan_compute(
         model, config.compute, longest, numbers, beside, config.algorithm != "sft"
     )
+    _check_sampler_devices(config, compute.placement.device)
     if source.commit is None:
         source.weight_files()  # in a folder, finding them costs nothing
     schedule = _schedule(job, train, settings, start)
@@ -106,6 +107,16 @@ def _template(job: Job, model: Blueprint, inherited: str | None) -> tuple[ChatTe
             mend="Use the tokenizer and generation_config.json that belong to the model.",
         )
     return template, written
+
+
+def _check_sampler_devices(config: Config, learners: str) -> None:
+    others = config.sampler.devices if config.sampler else []
+    if learners != "cpu" and {learners, f"{learners}:0"} & {*others}:
+        raise InputError(
+            f"The learner has {learners}, and plans to use all of its memory.",
+            key="sampler.devices",
+            mend="Name another device. On a single one, remove [sampler].",
+        )
 
 
 def _filled_in(

@@ -43,6 +43,10 @@ def figures(metrics: Record) -> Iterator[str]:
     for label, count in (("cut off", "truncated"), ("discarded",) * 2, ("unscored",) * 2):
         yield f"{label} {metrics[count] / metrics['episodes']:.0%}"
     yield f"entropy {number('entropy', '.2f')}"
+    if "policy_lag" in metrics:
+        yield f"lag {number('policy_lag', '.1f')}"
+        yield f"idle {metrics['idle_seconds'] / metrics['seconds']:.0%}"
+        yield f"stale {metrics['stale_drops']}"
     yield f"mismatch {number('logprob_mismatch', '.0e')}"
 
 

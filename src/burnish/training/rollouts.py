@@ -92,9 +92,10 @@ class RecordingPolicy(Respondent):
         seed: int,
         on_token: Callable[[Token], None] | None = None,
         wait_to_start: Callable[[], Awaitable[None]] | None = None,
+        group: int = 0,
     ) -> None:
         self._player, self._seed, self._on_token = player, seed, on_token
-        self._wait_to_start = wait_to_start
+        self._wait_to_start, self._group = wait_to_start, group
         self._drawn: dict[tuple[Ids, int], Sample] = {}  # an episode that starts over reuses them
         super().__init__(player.max_turns)
 
@@ -139,7 +140,9 @@ class RecordingPolicy(Respondent):
             calls = replies.call_openings(player.template, prompt) if sampling.grammar else ()
             begun, gap = replies.start_of_reply(player.template, prompt)
             seed = derive_seed(self._seed, turn)
-            request = Request(ids, sampling, seed, player.adapter, begun, calls, gap)
+            request = Request(
+                ids, sampling, seed, player.adapter, begun, calls, gap, group=self._group
+            )
             self._drawn[ids, turn] = await player.sampler.sample(request, self._on_token)
         return self._drawn[ids, turn]
 
@@ -157,6 +160,16 @@ class RecordingPolicy(Respondent):
 async def play(
     host: Host, player: Player, tasks: Sequence[Task], group_size: int, seed: int
 ) -> list[Group]:
+    """From empty caches, so that the result does not depend on what was played before."""
+    player.sampler.reset(player.to_train)
+    groups = await play_among_others(host, player, tasks, group_size, seed)
+    player.sampler.reset()
+    return groups
+
+
+async def play_among_others(
+    host: Host, player: Player, tasks: Sequence[Task], group_size: int, seed: int
+) -> list[Group]:
     """All episodes run at once, and their first requests arrive in (task, sample) order."""
     gate = StartingGate(len(tasks) * group_size)
 
@@ -164,20 +177,18 @@ async def play(
         index, sample = divmod(place, group_size)
         own_seed, wait = derive_seed(seed, index, sample), partial(gate.wait, place)
         try:
-            policy = RecordingPolicy(player, own_seed, wait_to_start=wait)
+            policy = RecordingPolicy(player, own_seed, wait_to_start=wait, group=seed + index)
             return await _episode(host, tasks[index], policy, player.per_turn)
         finally:
             gate.arrive(place)
             player.on_episode()
 
-    player.sampler.reset(player.to_train)
     episodes = [asyncio.create_task(episode(place)) for place in range(len(tasks) * group_size)]
     try:
         rollouts = await asyncio.gather(*episodes)
     finally:
         for running in episodes:
             running.cancel()
-    player.sampler.reset()
     return [rollouts[start : start + group_size] for start in range(0, len(rollouts), group_size)]
 
 

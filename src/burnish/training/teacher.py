@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from burnish.config.schema import ComputeConfig
+from burnish.config.schema import TEACHER_KEY, ComputeConfig
+from burnish.config.servers import check_url
 from burnish.errors import BurnishError, InputError
 from burnish.learner.reader import Reader
 from burnish.learner.teacher import ForeignTeacher, LocalTeacher, WholeTeacher
@@ -17,7 +18,7 @@ from burnish.model.memory import Compute
 from burnish.model.source import ModelSource
 from burnish.runs.folder import Record
 from burnish.teaching.grading import Grader, Score
-from burnish.teaching.remote import RemoteTeacher, check_url
+from burnish.teaching.remote import RemoteTeacher
 from burnish.teaching.translation import Translator
 from burnish.templates.chat import ChatTemplate
 from burnish.templates.rendering import GREETING
@@ -89,7 +90,7 @@ class Teacher:
     ) -> "Teacher":
         config, train = job.config, job.config.train
         if train.teacher_url:
-            check_url(train.teacher_url)
+            check_url(train.teacher_url, "teacher", "train.teacher_url", TEACHER_KEY)
         record = job.manifest["teacher"] if job.manifest else _look_up(job)
         source = student.source  # which is found again if the project has moved
         if not record.get("is_shared"):

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from burnish.runs.folder import VERDICT_FILE, RunFolder
 from burnish.runs.heartbeat import Heartbeat
 from burnish.runs.rewinding import rewind, set_aside_scores
 from burnish.sampler.engine import LocalSampler
+from burnish.sampler.protocol import Sampler
 from burnish.sinks.mirror import mirroring
 from burnish.teaching.grading import Grader
 from burnish.training.amending import check_unedited
@@ -32,11 +33,13 @@ from burnish.training.held_out import BASE, HeldOut
 from burnish.training.job import Job
 from burnish.training.loop import Loop
 from burnish.training.objective import make_method
+from burnish.training.overlap import OverlappingFeed
 from burnish.training.plan import Plan
 from burnish.training.planning import make_plan
 from burnish.training.progress import Say
 from burnish.training.rollouts import Player
 from burnish.training.schedule import Position
+from burnish.training.servers import remote_sampler
 from burnish.training.teacher import scoring
 from burnish.training.telemetry import describe_hardware, recording_usage
 from burnish.training.trends import (
@@ -82,6 +85,8 @@ async def work(run: RunFolder, attempt: int, say: Say) -> None:
                 run.write_manifest(manifest | {"steps": plan.schedule.steps})
             rewind(run, checkpoint, attempt, say)  # only now, when the run is sure to go on
             worker = _Worker(plan, model, checkpoint, heartbeat, say)
+        if plan.config.sampler and start.step < plan.schedule.steps:
+            await worker.connect(stack, attempt)
         await worker.drop_stale_scores(attempt)
         stack.enter_context(mirroring(run, plan.config, say))
         await worker.finish()
@@ -92,7 +97,8 @@ class _Worker:
         self, plan: Plan, model: Backend, start: Checkpoint | None, heartbeat: Heartbeat, say: Say
     ) -> None:
         self._plan, self._run, self._model = plan, plan.job.run, model
-        self._heartbeat, self._say = heartbeat, say
+        self._heartbeat, self._say, self._task = heartbeat, say, asyncio.current_task()
+        self._remote: Sampler | None = None
         self._player = Player(
             LocalSampler(model, plan.compute, heartbeat.beat, plan.template.tokenizer),
             plan.template,
@@ -114,6 +120,7 @@ class _Worker:
         if start:
             self._learner.optimiser.load(start.path)
             self._curriculum.streaks.update(start.state().get("streaks", []))
+            self._curriculum.begun[start.step] = start.state().get("begun", [])
             say(f"Resuming after step {start.step}.")
         self._saver = Saver(plan, self._learner, self._curriculum, self._history, heartbeat, say)
         compared = origin if plan.warm_start else None
@@ -123,6 +130,11 @@ class _Worker:
         )
         self._needs_scores = plan.config.learns_from_reward
         self._warned: set[int] = set()
+
+    async def connect(self, stack: AsyncExitStack, attempt: int) -> None:
+        """Only training samples there. Evaluation stays with the weights that are exported."""
+        remote = remote_sampler(self._plan, self._learner, attempt, self._say, self._heartbeat.beat)
+        self._remote = await stack.enter_async_context(remote)
 
     async def drop_stale_scores(self, attempt: int) -> None:
         """Or else a reward that has changed its scale would pass for learning."""
@@ -221,7 +233,7 @@ class _Worker:
     def _between_batches(self) -> None:
         """An update can take minutes, and has no await at which a cancellation would land."""
         self._heartbeat.beat()
-        if (task := asyncio.current_task()) and task.cancelling():
+        if self._task and self._task.cancelling():
             raise asyncio.CancelledError
 
     def _save_what_was_learned(self) -> None:
@@ -235,13 +247,19 @@ class _Worker:
     def _feed(self) -> Feed:
         plan, train = self._plan, self._plan.config.train
         player = replace(
-            self._player, per_turn=train.credit_assignment == "per_turn", to_train=True
+            self._player,
+            sampler=self._remote or self._player.sampler,
+            per_turn=train.credit_assignment == "per_turn",
+            to_train=True,
         )
         common = (plan.train.problems, self._curriculum, player)
         if plan.config.algorithm == "sft":
             return GoldFeed(*common)
+        kind: Callable[..., Feed] = PlayedFeed
+        if lag := train.max_off_policy_steps:
+            kind = partial(OverlappingFeed, max_lag=lag, is_remote=bool(self._remote))
         host, rounds = plan.job.host, train.refill_rounds
-        return PlayedFeed(*common, host, plan.algorithm, train.group_size, rounds, self._grade)
+        return kind(*common, host, plan.algorithm, train.group_size, rounds, self._grade)
 
     async def _graded_by(
         self, grader: Grader, rollouts: Sequence[Rollout], adapter: Adapter | None

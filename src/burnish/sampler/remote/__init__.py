@@ -1,0 +1,1 @@
+"""Sampling from servers: `burnish serve` or vLLM, through one client."""

@@ -1,0 +1,86 @@
+"""Where servers are: at a given address, or in a process that the run starts and keeps going."""
+
+import asyncio
+import json
+import os
+import re
+import secrets
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from burnish.errors import RunError
+from burnish.redaction import redact
+
+_READY = re.compile(r"http://127\.0\.0\.1:\d+/v1")
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "from burnish.cli.main import main; main()"
+)
+# Standard input closes when this process ends, however it does.
+_GUARDIAN = 'read _; kill -s KILL "$1"'
+_POLL_SECONDS = 0.1
+
+
+@dataclass
+class Address:
+    url: str
+    key: str
+    is_local: bool = False
+
+    async def find(self) -> str:
+        return self.url
+
+
+class OwnServer:
+    """A `burnish serve` on loopback, with a key that only the run has."""
+
+    is_local = True
+
+    def __init__(self, arguments: Sequence[str], log: Path) -> None:
+        self._arguments, self._log = arguments, log
+        self._running = ExitStack()
+        self.key = secrets.token_urlsafe()
+
+    async def find(self) -> str:
+        """Replaces the process, which may only hang."""
+        self.stop()
+        with self._log.open("ab") as log:
+            start, server = log.tell(), self._start(log.fileno())
+        while not (ready := _READY.search(self._said_since(start))):
+            if server.poll() is not None:
+                raise RunError(
+                    "The run's own sampler did not start.",
+                    key="sampler.devices",
+                    mend="Check the devices. The same command then resumes the run.",
+                    detail=redact(self._said_since(start))[-4000:],
+                )
+            await asyncio.sleep(_POLL_SECONDS)
+        return ready[0]
+
+    def stop(self) -> None:
+        self._running.close()
+
+    def _start(self, log: int) -> "subprocess.Popen[bytes]":
+        paths = json.dumps([str(Path(path).absolute()) for path in sys.path])
+        command = [sys.executable, "-u", "-P", "-c", _BOOT, paths, "serve", "--port", "0"]
+        server = subprocess.Popen(
+            [*command, *self._arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | {"BURNISH_API_KEY": self.key},
+        )
+        self._running.enter_context(server)
+        self._running.callback(server.kill)
+        guarding = ["/bin/sh", "-c", _GUARDIAN, "guardian", str(server.pid)]
+        guardian = subprocess.Popen(guarding, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        self._running.enter_context(guardian)
+        self._running.callback(guardian.kill)
+        return server
+
+    def _said_since(self, start: int) -> str:
+        return self._log.read_bytes()[start:].decode(errors="replace")
