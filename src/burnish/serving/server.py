@@ -1,0 +1,40 @@
+"""Runs the sampler on this thread, and HTTP on another, until it is cancelled."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from burnish.serving.address import listen
+
+# Longer than clients and proxies keep an idle connection, so none is closed as they reuse it.
+_KEEP_ALIVE_SECONDS = 75
+_GRACE_SECONDS = 2
+
+
+async def run_server(
+    app: ASGIApp, listener: socket.socket, on_ready: Callable[[str], None]
+) -> None:
+    config = uvicorn.Config(
+        app,
+        loop="asyncio",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    server, url = uvicorn.Server(config), listen(listener)
+    with ThreadPoolExecutor(1, thread_name_prefix="burnish-http") as thread:
+        serving = asyncio.wrap_future(thread.submit(server.run, [listener]))
+        try:
+            on_ready(url)
+            await asyncio.shield(serving)
+        finally:
+            server.should_exit = True
+            await serving  # meanwhile, the engine fails the replies that are in progress
