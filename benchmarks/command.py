@@ -15,9 +15,10 @@ def timed_train(
     runs: Path,
     assignments: list[str],
     burnish: Sequence[str | Path] = (sys.executable, "-m", "burnish"),
+    flags: Sequence[str] = (),
 ) -> tuple[dict[str, Any], float]:
     """The verdict, and the seconds that the whole command took."""
-    command = [*burnish, "train", str(config), "--json"]
+    command = [*burnish, "train", str(config), "--json", *flags]
     command += [f"--set={assignment}" for assignment in assignments]
     environment = os.environ | {"BURNISH_RUNS": str(runs)}
     start = time.perf_counter()
