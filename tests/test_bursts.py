@@ -8,10 +8,11 @@ from test_invariants import mixed_requests
 from tiny import END, Loaded, assert_close, make_tokenizer, sample_all
 from torch.overrides import TorchFunctionMode
 
+from burnish.sampler.batch import BURSTS, Batch
 from burnish.sampler.drawing import _reach, draw
-from burnish.sampler.engine import BURSTS, LocalSampler
+from burnish.sampler.engine import LocalSampler
+from burnish.sampler.generation import Generation
 from burnish.sampler.protocol import Request
-from burnish.sampler.scheduler import Generation
 from burnish.types import Sampling
 
 
@@ -60,23 +61,25 @@ class NoBlockingCopies(TorchFunctionMode):
 
 @pytest.mark.parametrize("device", ["meta", "cuda"])
 @torch.inference_mode()
-def test_nothing_waits_for_the_device_within_a_burst(model_folder, device):
+def test_nothing_waits_for_the_device_within_a_burst(model_folder, device, monkeypatch):
     """The meta device has no values, so reading one is an error there."""
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("this machine has no cuda")
     loaded = Loaded.of(model_folder("qwen3-biases-window"), dtype="bfloat16", device=device)
-    adapter = loaded.adapter()
-    sampler = LocalSampler(loaded.model, loaded.compute())
-    sampler._scheduler.waiting.extend(map(Generation, mixed_requests(adapter)))
-    sampler._prefill(sampler._scheduler.admit())
-    batch = sampler._scheduler.running
-    fed = [one.next_input for one in batch]
+    batch = Batch(loaded.model, loaded.compute(), serving=False, kept_tokens=0)
+    monkeypatch.setattr(batch.decoding, "are_finite", lambda slots: True)
+    monkeypatch.setattr(batch, "_decode", lambda rows: None)
+    for adapter in (loaded.adapter(), None, loaded.adapter(rank=2)):
+        batch.scheduler.waiting.extend(map(Generation, mixed_requests(adapter)))
+    batch.step()
+    rows = batch.scheduler.running
+    fed = [one.next_input for one in rows]
     set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
     set_mode("error")
     try:
         with NoBlockingCopies():
             for ahead in range(3):
-                fed = draw(sampler._decoding.step(fed, adapter), batch, ahead).tokens
+                fed = draw(batch.decoding.step(fed), rows, ahead).tokens
     finally:
         set_mode("default")
-    assert (fed.device.type, fed.shape) == (device, (len(batch),))
+    assert (fed.device.type, fed.shape) == (device, (48,))

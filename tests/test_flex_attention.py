@@ -16,6 +16,7 @@ import burnish
 from burnish.errors import InputError
 from burnish.forest import Forest
 from burnish.model import flex_attention, hardware
+from burnish.model.backend import Joining
 from burnish.model.flex_attention import FlexOperations, block_mask, compiled, why_not_flex
 from burnish.model.operations import Operations
 from burnish.model.placement import Placement
@@ -104,9 +105,9 @@ def test_invariants_1_and_3(runnable, model_folder, tmp_path):
 def test_the_sampler_rounds_keys_where_the_learner_does(runnable, model_folder, kernel):
     loaded = Loaded.of(model_folder("qwen3-biases-window"), kernel, "bfloat16", DEVICE.type)
     decoding = loaded.model.decoding()
-    decoding.add([([], 1)], max_tokens=2)
+    decoding.add([Joining([], 1)], max_tokens=2)
     for token in (5, 6):
-        decoding.step([token], None)
+        decoding.step([token])
     keys = decoding._batch.advance([7]).row_cache[:, 0, 0, :, :2]
     assert torch.equal(keys, keys.bfloat16().float()) == (kernel == "flex")
 

@@ -26,6 +26,7 @@ import burnish
 from burnish.config.schema import ComputeConfig
 from burnish.forest import Forest
 from burnish.learner.learner import Learner
+from burnish.model.backend import Joining
 from burnish.model.blueprint import Blueprint
 from burnish.model.general import flattening
 from burnish.model.lora import Adapter
@@ -126,9 +127,9 @@ def test_a_reply_that_holds_the_placeholder_is_trained_as_it_was_sampled(model_f
     loaded = Loaded.of(model_folder(name))
     prompt, reply = picture(loaded.shape.family, 1), (9, IMAGE, 10)
     nodes, decoding = range(len(prompt)), loaded.model.decoding()
-    decoding.prefill(Forest.of([prompt]), nodes, nodes, None)
-    decoding.add([(nodes, 1)], 3)
-    sampled = torch.cat([decoding.step([token], None) for token in reply])
+    decoding.prefill(Forest.of([prompt]), nodes, nodes, [None] * len(prompt))
+    decoding.add([Joining(nodes, 1)], 3)
+    sampled = torch.cat([decoding.step([token]) for token in reply])
     at = range(len(prompt), len(prompt) + 3)
     hidden = loaded.model.hidden(Forest.of([prompt + reply]), at, None, False)
     assert_close(loaded.model.logits(hidden)[0], sampled)

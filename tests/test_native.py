@@ -75,6 +75,32 @@ def test_products_and_their_gradients(built, rows, inputs, layers, biased, in_in
         assert_near(*pair, 3e-4 if in_int16 else 1e-5)
 
 
+@quick
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([1, 9, 150]), st.sampled_from([0, 1, 5, 24])),
+        min_size=1,
+        max_size=4,
+    ),
+    st.booleans(),
+)
+def test_a_product_with_an_adapter_for_each_stretch_of_rows(built, stretches, in_int16):
+    mixed, rows = [], 0
+    for count, rank in stretches:
+        layers = [
+            ((noise(rank, 200), noise(n, rank) / 9) if n != count else None, n) for n in (9, 70)
+        ]
+        mixed += [(slice(rows, rows + count), LowRank(layers, torch.float32))] if rank else []
+        rows += count
+    weight, x = noise(79, 200), noise(rows, 200)
+    expected = x @ weight.T
+    for own, lora in mixed:
+        expected[own] += x[own] @ lora.a.T @ lora.b
+    for do in NativeOperations(built, in_int16), TORCH:
+        found = do.project(x, do.kernel(weight, None), mixed or None).result
+        assert_near(found, expected, 3e-4 if in_int16 else 1e-5)
+
+
 @pytest.mark.parametrize("in_int16", [False, True])
 def test_a_weight_of_many_slabs(built, in_int16):
     weight, grad = noise(7001, 50), noise(3, 7001)

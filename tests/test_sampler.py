@@ -7,13 +7,12 @@ import pytest
 import torch
 from tiny import END, OTHER_END, Loaded, assert_close, random_ids, sample_all, save_model
 
-from burnish.errors import RunError
 from burnish.model.distribution import log_distribution
 from burnish.model.reply_batch import ReplyBatch
 from burnish.sampler.drawing import draw
 from burnish.sampler.engine import LocalSampler
+from burnish.sampler.generation import Generation
 from burnish.sampler.protocol import Request
-from burnish.sampler.scheduler import Generation, Scheduler
 from burnish.types import Mask, Sampling
 
 
@@ -171,14 +170,15 @@ def test_a_cancelled_request_frees_its_row(tiny):
 
 
 def test_when_the_model_fails_every_waiter_gets_the_error_and_the_sampler_recovers(tiny):
-    broken = tiny.adapter(size=float("nan"))
+    broken = replace(tiny.adapter(), weights={})
+    broken.weights["model.layers.0.mlp.up_proj.lora_A.weight"] = torch.zeros(4, 32)  # and no B
     sampler = LocalSampler(tiny.model, tiny.compute(sequences=2))
 
     async def scenario():
         asking = (sampler.sample(Request((5, 6), Sampling(1.0, 4), n, broken)) for n in range(5))
         return await asyncio.gather(*asking, return_exceptions=True)
 
-    assert [type(result) for result in asyncio.run(scenario())] == [RunError] * 5
+    assert [type(result) for result in asyncio.run(scenario())] == [KeyError] * 5
     assert len(sample_all(sampler, [Request((5, 6), Sampling(1.0, 4))])[0].sample.tokens) == 4
 
 
@@ -186,24 +186,3 @@ def test_when_the_model_fails_every_waiter_gets_the_error_and_the_sampler_recove
 def test_an_impossible_request_is_refused(tiny, prompt):
     with pytest.raises(ValueError, match=r"(?i)prompt"):
         sample_all(LocalSampler(tiny.model, tiny.compute()), [Request(prompt, Sampling(1.0, 3))])
-
-
-def test_the_scheduler_fills_gaps_with_the_last_rows_and_then_admits_in_order():
-    scheduler = Scheduler(max_sequences=4, cache_tokens=1000)
-    waiting = [generation((n,), max_tokens=1 if n < 2 else 5) for n in range(7)]
-    scheduler.waiting.extend(waiting)
-    assert list(scheduler.admit()) == [(0,), (1,), (2,), (3,)]
-    for one in scheduler.running:
-        one.tokens.append(9)
-    assert scheduler.retire() == (waiting[:2], [2, 3])
-    assert list(scheduler.admit()) == [(4,), (5,)]
-    assert scheduler.running == waiting[2:6]
-
-
-def test_the_scheduler_counts_a_shared_prompt_once_and_never_starves_a_large_request():
-    scheduler = Scheduler(max_sequences=64, cache_tokens=140)
-    scheduler.waiting.extend(generation((1,) * 100, max_tokens=10) for _ in range(5))
-    assert [len(group) for group in scheduler.admit().values()] == [4]
-    scheduler = Scheduler(max_sequences=64, cache_tokens=140)
-    scheduler.waiting.append(generation((1,) * 500))
-    assert len(scheduler.admit()) == 1

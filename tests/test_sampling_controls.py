@@ -34,9 +34,9 @@ from burnish.model.blueprint import Blueprint
 from burnish.model.distribution import log_distribution, pack, unpack
 from burnish.sampler.drawing import draw
 from burnish.sampler.engine import LocalSampler
+from burnish.sampler.generation import Generation
 from burnish.sampler.guide import Guide
 from burnish.sampler.protocol import Request
-from burnish.sampler.scheduler import Generation
 from burnish.sampler.text import TextStream
 from burnish.templates.chat import ChatTemplate
 from burnish.templates.choosing import BUILT_IN

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,20 +14,39 @@ from burnish.types import Ids
 Asked = tuple[Forest, Sequence[int]]  # and the nodes whose hidden states will be asked for
 
 
+class Joining(NamedTuple):
+    """New rows that continue one prompt."""
+
+    slots: Sequence[int]
+    rows: int
+    adapter: Adapter | None = None
+
+
 class Decoding(Protocol):
     """Cached state: a pool of prompt tokens in numbered slots, and a batch of growing replies."""
 
     reads_tokens: bool  # on the host, so that nothing is gained by queuing steps
+    mixes_adapters: bool  # if not, all the rows in the batch must have the same one
 
     def prefill(
-        self, forest: Forest, slots: Sequence[int], fresh: Sequence[int], adapter: Adapter | None
+        self,
+        forest: Forest,
+        slots: Sequence[int],
+        fresh: Sequence[int],
+        adapters: Sequence[Adapter | None],
     ) -> None:
-        """Computes the `fresh` nodes into their slots. The other nodes are in theirs already."""
+        """Computes the `fresh` nodes into their slots. The other nodes are in theirs already.
 
-    def add(self, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int) -> None:
-        """For each (slots, count), appends rows that continue those slots, which are then free."""
+        Each node has a slot and an adapter.
+        """
 
-    def step(self, tokens: Sequence[int] | Tensor, adapter: Adapter | None) -> Tensor:
+    def are_finite(self, slots: Sequence[int]) -> bool:
+        """If not, all that was prefilled together with them may be spoilt."""
+
+    def add(self, groups: Sequence[Joining], max_tokens: int) -> None:
+        """Appends the groups' rows. Their slots are then free."""
+
+    def step(self, tokens: Sequence[int] | Tensor) -> Tensor:
         """Feeds each row a token, and returns each row's logits for the next one.
 
         A tensor is on the model's device, and is best not read.
@@ -38,6 +57,9 @@ class Decoding(Protocol):
 
     def read(self, ids: Ids, adapter: Adapter | None, budget: int) -> Iterator[Tensor]:
         """Final hidden states, apart from pool and batch. It may do `budget` tokens at a time."""
+
+    def forget(self, adapter: Adapter) -> None:
+        """Drops what was derived from it, as happens anyway once nothing refers to it."""
 
 
 class Backend(Protocol):

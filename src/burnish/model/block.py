@@ -9,7 +9,7 @@ from torch import Tensor
 from burnish.model.architecture import Architecture
 from burnish.model.attention import Attended
 from burnish.model.kernels import Kernel
-from burnish.model.low_rank import BlockLora
+from burnish.model.low_rank import BlockLora, LowRank
 from burnish.model.operations import Operations, Projected, Rotation
 
 # Mixes [token, the queries' then the keys' then the values' heads, width].
@@ -57,12 +57,17 @@ class Block:
         gate_up = project("gate_up", normed(middle, self.mlp_norm))
         result = project("down", do.gate(gate_up), onto=middle)
 
+        def trained(name: str) -> LowRank | None:
+            found = lora.get(name)
+            assert not isinstance(found, list), "a mixture only goes forward"
+            return found
+
         def back(name: str, grad: Tensor) -> Projected:
-            return do.project_back(grad, kernels[name], lora.get(name))
+            return do.project_back(grad, kernels[name], trained(name))
 
         def learn(name: str, x: Tensor, grad_low: Tensor | None, grad: Tensor) -> None:
-            if name in lora and (low := lows[name]) is not None and grad_low is not None:
-                do.learn(lora[name], x, low, grad_low, grad)
+            if (own := trained(name)) and (low := lows[name]) is not None and grad_low is not None:
+                do.learn(own, x, low, grad_low, grad)
 
         def pull_back(grad: Tensor) -> Tensor:
             grad_gated, grad_low = back("down", grad)

@@ -13,7 +13,7 @@ from burnish.model.attention import Attended
 from burnish.model.block import Block, PullBack
 from burnish.model.kernels import ExactAtTheTop, Kernel, Plain
 from burnish.model.lora import Adapter
-from burnish.model.low_rank import FusedAdapter
+from burnish.model.low_rank import FusedAdapter, Mixture
 from burnish.model.operations import Operations, Rotation
 from burnish.model.quantisation import Quantised
 from burnish.model.weights import Weights
@@ -65,14 +65,14 @@ class Decoder:
         self,
         tokens: Tensor,
         positions: Tensor,
-        adapter: FusedAdapter,
+        adapter: FusedAdapter | Mixture,
         attend: AttendInLayer,
         wanted: Tensor | None = None,
         keep: Keep = "nothing",
     ) -> tuple[Tensor, Callable[[Tensor], None]]:
         """Final hidden states, and what takes their gradient back to the adapter, once.
 
-        The last layer queries for, and returns, only the `wanted` rows.
+        The last layer queries for, and returns, only the `wanted` rows: of a mixture, all or none.
         """
         x, rotation, tape = self.embed(tokens), self.rotation(positions), list[PullBack]()
         for index, (block, lora) in enumerate(zip(self.blocks, adapter.blocks, strict=True)):

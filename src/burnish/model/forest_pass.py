@@ -10,7 +10,7 @@ from torch import Tensor
 from burnish.forest import Forest
 from burnish.model.attention import AttendBack, Attended
 from burnish.model.decoder import Decoder, Keep
-from burnish.model.low_rank import FusedAdapter
+from burnish.model.low_rank import FusedAdapter, Mixture
 from burnish.model.reply_batch import fitted
 
 
@@ -65,7 +65,9 @@ class ForestPass:
         self._attention = [everywhere[window] for window in inner]
         self._attention += [over(forest, at, last, rows) if at else _no_queries]
 
-    def run(self, adapter: FusedAdapter, keep: Keep) -> tuple[Tensor, Callable[[Tensor], None]]:
+    def run(
+        self, adapter: FusedAdapter | Mixture, keep: Keep
+    ) -> tuple[Tensor, Callable[[Tensor], None]]:
         inputs = (self._tokens, self._positions, adapter, self._attend, self._wanted)
         return self._decoder.forward(*inputs, keep)
 

@@ -1,7 +1,8 @@
 """An adapter as the tuned decoder reads it. Layers with one input run as one matrix product."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -62,12 +63,13 @@ class LowRank:
         return torch.tensor(ends).view(2, -1, 3, 2)
 
 
-BlockLora = dict[str, LowRank]  # by the names of PROJECTIONS
+MixedLowRank = list[tuple[slice, LowRank]]  # each for some of the rows; other rows have none
+BlockLora = Mapping[str, LowRank | MixedLowRank]  # by the names of PROJECTIONS
 
 
 class FusedAdapter:
     def __init__(self, adapter: Adapter | None, shape: Architecture, dtype: torch.dtype) -> None:
-        self.blocks: list[BlockLora] = [{} for _ in range(shape.layers)]
+        self.blocks: list[dict[str, LowRank]] = [{} for _ in range(shape.layers)]
         self._layers: list[str] = []
         if adapter is None:
             return
@@ -86,3 +88,28 @@ class FusedAdapter:
         gradients = [gradient for lora in loras for gradient in lora.take_gradients()]
         factors = [factor for layer in self._layers for factor in adapter.factors(layer) or ()]
         torch.autograd.backward(factors, gradients)
+
+
+class Mixture:
+    """Adapters that share a forward pass. It is quickest if each one's rows lie together."""
+
+    def __init__(self, of_each_row: Sequence[FusedAdapter]) -> None:
+        self.stretches: list[tuple[slice, FusedAdapter]] = []
+        row = 0
+        for adapter, rows in groupby(of_each_row):
+            self.stretches.append((slice(row, row := row + len(list(rows))), adapter))
+
+    @property
+    def only(self) -> FusedAdapter | None:
+        return self.stretches[0][1] if len(self.stretches) == 1 else None
+
+    @property
+    def blocks(self) -> Sequence[BlockLora]:
+        if self.only:
+            return self.only.blocks
+        blocks: list[dict[str, MixedLowRank]] = [{} for _ in self.stretches[0][1].blocks]
+        for rows, adapter in self.stretches:
+            for mixed, own in zip(blocks, adapter.blocks, strict=True):
+                for name, lora in own.items():
+                    mixed.setdefault(name, []).append((rows, lora))
+        return blocks

@@ -10,7 +10,7 @@ from torch.nn import functional
 from burnish.forest import Forest
 from burnish.model.attention import Attention, TiledAttention
 from burnish.model.kernels import Kernel, Plain
-from burnish.model.low_rank import LowRank
+from burnish.model.low_rank import LowRank, MixedLowRank
 
 
 class Rotation(NamedTuple):
@@ -46,11 +46,19 @@ class Operations:
         return heads
 
     def project(
-        self, x: Tensor, kernel: Kernel, lora: LowRank | None, onto: Tensor | None = None
+        self,
+        x: Tensor,
+        kernel: Kernel,
+        lora: LowRank | MixedLowRank | None,
+        onto: Tensor | None = None,
     ) -> Projected:
         """A frozen layer plus its adapter, which is never merged: rounding would erase it."""
         low = addend = None
-        if lora:
+        if isinstance(lora, list):
+            addend = x.new_zeros(len(x), lora[0][1].b.shape[1])
+            for rows, own in lora:
+                torch.mm(functional.linear(x[rows], own.a), own.b, out=addend[rows])
+        elif lora:
             low = functional.linear(x, lora.a)
             addend = low @ lora.b
         result = kernel.forward(x, addend)

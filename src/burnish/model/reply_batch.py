@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from burnish.model.architecture import Architecture
+from burnish.model.low_rank import FusedAdapter, Mixture
 
 _RESERVED_TOKENS = 128
 
@@ -14,6 +16,7 @@ _RESERVED_TOKENS = 128
 @dataclass(eq=False)
 class _Prompt:
     length: int
+    adapter: FusedAdapter
 
 
 @dataclass(eq=False)
@@ -33,10 +36,18 @@ class Places:
     rows: list[tuple[int, int, int]]  # its prompt's index and length, and its own tokens so far
     nodes: list[int]  # the same for rows that have written the same reply, which go as one
     firsts: list[int]  # each node's first row
+    adapters: Mixture  # of the nodes
+
+    @property
+    def nodes_are_rows(self) -> bool:
+        return self.firsts == list(range(len(self.rows)))
 
 
 class ReplyBatch:
-    """Holds float32, because a matrix product in bfloat16 would round the attention scores."""
+    """Holds float32, because a matrix product in bfloat16 would round the attention scores.
+
+    Unused cells are zero: padding is read with a weight of zero, which would not hide a NaN.
+    """
 
     def __init__(self, shape: Architecture, device: torch.device) -> None:
         self._shape, self._device = shape, device
@@ -47,35 +58,41 @@ class ReplyBatch:
         self._row_cache = torch.zeros(empty, device=device)
 
     def add(
-        self, pool: Tensor, groups: Sequence[tuple[Sequence[int], int]], max_tokens: int
+        self,
+        pool: Tensor,
+        groups: Sequence[tuple[Sequence[int], int, FusedAdapter]],
+        max_tokens: int,
     ) -> None:
-        """`pool` is a `Pool`'s table. A group is (slots, rows)."""
-        lengths = [prompt.length for prompt in self._prompts] + [len(slots) for slots, _ in groups]
+        """`pool` is a `Pool`'s table. A group is (slots, rows, adapter)."""
+        lengths = [prompt.length for prompt in self._prompts] + [len(group[0]) for group in groups]
         self._prompt_cache = fitted(self._prompt_cache, {2: len(lengths), 4: max(1, *lengths)})
-        for slots, rows in groups:
+        for slots, rows, adapter in groups:
             place = self._prompt_cache[:, :, len(self._prompts), :, : len(slots)]
             place.copy_(pool[:, list(slots)].unflatten(2, (2, -1)).movedim(1, 3))
-            self._prompts.append(_Prompt(len(slots)))
+            self._prompts.append(_Prompt(len(slots), adapter))
             self._rows += [_Row(self._prompts[-1]) for _ in range(rows)]
         # Growing is a copy, so short replies get all their room at once.
         room = max(min(max_tokens, _RESERVED_TOKENS), *(row.length for row in self._rows))
         self._row_cache = fitted(self._row_cache, {2: len(self._rows), 4: room})
 
     def keep(self, rows: Sequence[int]) -> None:
+        _keep(self._row_cache, rows, [row.length for row in self._rows])
         self._rows = [self._rows[row] for row in rows]
-        for new, (old, row) in enumerate(zip(rows, self._rows, strict=True)):
-            _move(self._row_cache, old, new, row.length)
-        in_use = {row.prompt for row in self._rows}
-        for index in reversed(range(len(self._prompts))):
+        in_use, prompts = {row.prompt for row in self._rows}, list(range(len(self._prompts)))
+        for index in reversed(range(len(prompts))):
             if self._prompts[index] not in in_use:
-                last = self._prompts[index] = self._prompts[-1]
-                _move(self._prompt_cache, len(self._prompts) - 1, index, last.length)
-                self._prompts.pop()
+                prompts[index] = prompts[-1]
+                prompts.pop()
+        _keep(self._prompt_cache, prompts, [prompt.length for prompt in self._prompts])
+        self._prompts = [self._prompts[index] for index in prompts]
 
     def advance(self, tokens: Sequence[int]) -> Places:
         """Moves each row along its token, and makes room for it."""
         firsts: dict[tuple[_Prompt, int, int], tuple[int, int]] = {}
+        by_adapter: dict[FusedAdapter, list[tuple[int, _Row, int]]] = {}
         for index, (row, token) in enumerate(zip(self._rows, tokens, strict=True)):
+            by_adapter.setdefault(row.prompt.adapter, []).append((index, row, token))
+        for index, row, token in chain.from_iterable(by_adapter.values()):
             row.node, _ = firsts.setdefault((row.prompt, row.node, token), (len(firsts), index))
         longest = max(row.length for row in self._rows)
         self._row_cache = fitted(self._row_cache, {2: len(self._rows), 4: longest + 1})
@@ -83,13 +100,19 @@ class ReplyBatch:
         rows = [(index_of[row.prompt], row.prompt.length, row.length) for row in self._rows]
         for row in self._rows:
             row.length += 1
-        nodes = ([row.node for row in self._rows], [index for _, index in firsts.values()])
-        return Places(self._shape, self._prompt_cache, self._row_cache, rows, *nodes)
+        nodes, leaders = [row.node for row in self._rows], [index for _, index in firsts.values()]
+        adapters = Mixture([self._rows[index].prompt.adapter for index in leaders])
+        caches = (self._prompt_cache, self._row_cache)
+        return Places(self._shape, *caches, rows, nodes, leaders, adapters)
 
 
-def _move(cache: Tensor, old: int, new: int, length: int) -> None:
-    if old != new and length:
-        cache[:, :, new, :, :length] = cache[:, :, old, :, :length]
+def _keep(cache: Tensor, entries: Sequence[int], lengths: Sequence[int]) -> None:
+    """Moves these entries to the front, and leaves nothing of the others."""
+    for new, old in enumerate(entries):
+        if old != new and (length := max(lengths[old], lengths[new])):
+            cache[:, :, new, :, :length] = cache[:, :, old, :, :length]
+    if vacated := lengths[len(entries) :]:
+        cache[:, :, len(entries) : len(lengths), :, : max(vacated)].zero_()
 
 
 def fitted(buffer: Tensor, needed: dict[int, int]) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from burnish.model.attention import Attended
 from burnish.model.decoder import Decoder
-from burnish.model.low_rank import FusedAdapter
 from burnish.model.reply_batch import Places
 from burnish.model.transfer import upload
 
@@ -22,19 +21,19 @@ class Step(Protocol):
 @dataclass(frozen=True)
 class TorchStep:
     decoder: Decoder
-    adapter: FusedAdapter
 
     def __call__(self, tokens: Tensor, positions: Tensor, places: Places) -> Tensor:
         attention = _Attention(places)
         nodes, firsts = upload(places.nodes, tokens.device), upload(places.firsts, tokens.device)
+        are_rows = places.nodes_are_rows
 
         def attend(layer: int, heads: Tensor) -> Attended:
             heads = self.decoder.operations.as_attended(heads)
-            if len(firsts) == len(nodes):
+            if are_rows:
                 return Attended(attention(layer, heads))
             return Attended(attention(layer, heads.index_select(0, nodes)).index_select(0, firsts))
 
-        return self.decoder.forward(tokens, positions, self.adapter, attend)[0]
+        return self.decoder.forward(tokens, positions, places.adapters, attend)[0]
 
 
 class _Attention:

@@ -15,7 +15,7 @@ from burnish.model.backend import Asked
 from burnish.model.decoder import Decoder
 from burnish.model.forest_pass import ForestPass, Pool
 from burnish.model.lora import Adapter
-from burnish.model.low_rank import FusedAdapter
+from burnish.model.low_rank import FusedAdapter, Mixture
 
 ABSENT = -1
 
@@ -43,16 +43,18 @@ class Trunk:
         slots: Sequence[int],
         fresh: Sequence[int],
         adapter: Adapter | None,
-        fused: FusedAdapter,
+        mixture: Mixture,
     ) -> None:
+        """`adapter` is the one in the `mixture`, if that has only one."""
+        fused = mixture.only
         filled = {slots[node] for node in fresh}
         if any(kept.slots & filled for kept in self._passes):  # the prefix cache has evicted it
             self.close(0)
         if self._room and not self._passes:
             self.adapter, self.fused = adapter, fused
-        if adapter is None or fused is not self.fused or len(fresh) > self._room:
+        if not (adapter and fused) or fused is not self.fused or len(fresh) > self._room:
             self._room = 0
-            run.run(fused, "nothing")
+            run.run(mixture, "nothing")
             return
         self._room -= len(fresh)
         no_hidden, backward = run.run(fused, "activations")

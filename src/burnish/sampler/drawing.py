@@ -11,7 +11,7 @@ from torch.nn import functional
 from burnish.errors import RunError
 from burnish.model.distribution import log_distribution, pack
 from burnish.model.transfer import upload
-from burnish.sampler.scheduler import Generation
+from burnish.sampler.generation import Generation
 from burnish.sampler.truncation import likely
 from burnish.types import Token
 

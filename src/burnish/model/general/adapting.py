@@ -4,11 +4,12 @@ PEFT's layers own their weights and have one active adapter. Here an adapter is 
 caller owns, so hooks add the same product that PEFT's layers would.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -20,9 +21,11 @@ class Adapting:
     def __init__(self, model: nn.Module, layers: Iterable[str]) -> None:
         self._adapter: Adapter | None = None
         self._checkpointing = False
+        self._rows_of: dict[Adapter | None, Tensor] = {}  # when rows differ in their adapters
         blocks = set()
-        for name in layers:
-            model.get_submodule(name).register_forward_hook(partial(self._add_product, name))
+        self._layers = {name: model.get_submodule(name) for name in layers}
+        for name, layer in self._layers.items():
+            layer.register_forward_hook(partial(self._add_product, name))
             parts = name.split(".")
             if numbered := [place for place, part in enumerate(parts) if part.isdigit()]:
                 blocks.add(model.get_submodule(".".join(parts[: numbered[0] + 1])))
@@ -39,13 +42,43 @@ class Adapting:
         finally:
             self._adapter, self._checkpointing = before
 
+    @contextmanager
+    def using_each(
+        self, adapters: Sequence[Adapter | None], device: torch.device
+    ) -> Iterator[None]:
+        """One for each row. If they differ, every adapted layer must get the rows in order."""
+        rows_of: dict[Adapter | None, list[int]] = {}
+        for row, adapter in enumerate(adapters):
+            rows_of.setdefault(adapter, []).append(row)
+        if len(rows_of) > 1:
+            self._rows_of = {
+                one: torch.tensor(rows, device=device) for one, rows in rows_of.items()
+            }
+        try:
+            with self.using(adapters[0]):
+                yield
+        finally:
+            self._rows_of = {}
+
+    @contextmanager
+    def counting_rows(self) -> Iterator[dict[str, set[int]]]:
+        """How many rows each adapted layer is called with. An expert gets only its share."""
+        counts: dict[str, set[int]] = {name: set() for name in self._layers}
+
+        def count(name: str, _: nn.Module, inputs: Any) -> None:
+            counts[name].add(len(inputs[0]))
+
+        with ExitStack() as hooks:
+            for name, layer in self._layers.items():
+                hooks.enter_context(layer.register_forward_pre_hook(partial(count, name)))
+            yield counts
+
     def _add_product(self, name: str, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        factors = self._adapter.factors(name) if self._adapter else None
-        if factors is None:
-            return output
-        down, up = factors
-        change = functional.linear(functional.linear(inputs[0].to(down.dtype), down), up)
-        return (output + change).to(output.dtype)
+        if not self._rows_of:
+            return _adapted(self._adapter, name, inputs[0], output)
+        for adapter, rows in self._rows_of.items():
+            output[rows] = _adapted(adapter, name, inputs[0][rows], output[rows])
+        return output
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._checkpointing:
@@ -57,3 +90,12 @@ class Adapting:
                 return forward(*args, **kwargs)
 
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _adapted(adapter: Adapter | None, layer: str, x: Tensor, output: Tensor) -> Tensor:
+    factors = adapter.factors(layer) if adapter else None
+    if factors is None:
+        return output
+    down, up = factors
+    change = functional.linear(functional.linear(x.to(down.dtype), down), up)
+    return (output + change).to(output.dtype)

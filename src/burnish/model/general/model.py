@@ -9,7 +9,7 @@ from torch import Tensor
 
 from burnish.errors import InputError, shorten
 from burnish.forest import Forest
-from burnish.model.backend import Asked
+from burnish.model.backend import Asked, Joining
 from burnish.model.general.adapting import Adapting
 from burnish.model.general.building import build, not_causal
 from burnish.model.general.decoding import CachedDecoding, UncachedDecoding
@@ -60,6 +60,7 @@ class GeneralModel:
             raise
         except Exception as error:  # from any model's code
             raise _unusable(source, f"a trial raised {shorten(repr(error), 200)}") from None
+        self._mixes_adapters = False
         self.caches = self._cache_works(trial)
         if not self.caches:
             slow = "Sampling will be slow: it reads the whole context again for each token."
@@ -93,7 +94,9 @@ class GeneralModel:
         return logits.detach().clone(), pull_back
 
     def decoding(self, kept_tokens: int = 0) -> UncachedDecoding:
-        return (CachedDecoding if self.caches else UncachedDecoding)(self._network, self._adapting)
+        if self.caches:
+            return CachedDecoding(self._network, self._adapting, self._mixes_adapters)
+        return UncachedDecoding(self._network, self._adapting)
 
     @torch.no_grad()
     def _check(self, source: ModelSource, trial: Tensor) -> None:
@@ -110,15 +113,20 @@ class GeneralModel:
 
     @torch.no_grad()
     def _cache_works(self, trial: Tensor) -> bool:
-        """Whether rows of different lengths continue in one batch as each would alone."""
+        """Whether rows of different lengths continue in one batch as each would alone.
+
+        They may differ in their adapters if every adapted layer then gets them all.
+        """
         ids, nodes = tuple(trial[0].tolist()), range(trial.shape[1])
         with suppress(Exception):  # a model that cannot do this fails in its own way
             if can_join(self._network.read([ids], use_cache=True).cache):
-                decoding = CachedDecoding(self._network, self._adapting)
-                decoding.prefill(Forest.of([ids]), nodes, nodes, None)
-                decoding.add([(nodes[:1], 1), (nodes[:-2], 1)], 2)
-                decoding.step([ids[1], ids[-2]], None)
-                found = decoding.step([ids[2], ids[-1]], None)
+                decoding = CachedDecoding(self._network, self._adapting, mixes_adapters=False)
+                decoding.prefill(Forest.of([ids]), nodes, nodes, [None] * len(ids))
+                decoding.add([Joining(nodes[:1], 1), Joining(nodes[:-2], 1)], 2)
+                decoding.step([ids[1], ids[-2]])
+                with self._adapting.counting_rows() as counts:
+                    found = decoding.step([ids[2], ids[-1]])
+                self._mixes_adapters = all(rows == {2} for rows in counts.values())
                 return self._agree(found, self._network.whole(trial)[0, [2, -1]])
         return False
 

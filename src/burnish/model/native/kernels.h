@@ -22,6 +22,7 @@ typedef struct {
     const float *down, *up;  // [rank, inputs] and [rank, outputs]
     const Part *parts;
     Size part_count, rank;
+    Span rows;  // that it applies to
 } Factors;
 
 typedef struct {
@@ -41,9 +42,10 @@ typedef struct {
 } Batch;
 
 // low = x @ down.T, and out = addend + x @ weight.T + bias + low @ up. `addend` may be `out`.
+// Each row has at most one of the `adapters`, and `low` is as wide as their highest rank.
 // `scratch` has room for the codes and the steps of `x`.
-void product(float *out, float *low, const Weight *weight, const Factors *factors, const float *x,
-             Size rows, const float *addend, char *scratch);
+void product(float *out, float *low, const Weight *weight, const Factors *factors, Size adapters,
+             const float *x, Size rows, const float *addend, char *scratch);
 
 // The rows of `weights` take turns.
 void norm(float *out, const float *xs, const float *weights, Size weight_rows, Size rows,

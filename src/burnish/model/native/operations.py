@@ -9,7 +9,7 @@ from torch import Tensor
 from burnish.forest import Forest
 from burnish.model.attention import Attention
 from burnish.model.kernels import Kernel
-from burnish.model.low_rank import LowRank
+from burnish.model.low_rank import LowRank, MixedLowRank
 from burnish.model.native.attention import NativeAttention
 from burnish.model.native.library import Library
 from burnish.model.native.panels import NativeKernel, factors_of
@@ -24,14 +24,20 @@ class NativeOperations(Operations):
         self.library, self._call = library, library.call
 
     def project(
-        self, x: Tensor, kernel: Kernel, lora: LowRank | None, onto: Tensor | None = None
+        self,
+        x: Tensor,
+        kernel: Kernel,
+        lora: LowRank | MixedLowRank | None,
+        onto: Tensor | None = None,
     ) -> Projected:
         assert isinstance(kernel, NativeKernel)
-        return kernel.panels.product(x, onto, factors_of(lora))
+        mixed = lora if isinstance(lora, list) else [(slice(0, len(x)), lora)]
+        return kernel.panels.product(x, onto, [factors_of(own, rows) for rows, own in mixed])
 
     def project_back(self, grad: Tensor, kernel: Kernel, lora: LowRank | None) -> Projected:
         assert isinstance(kernel, NativeKernel)
-        return kernel.transpose.product(grad, None, factors_of(lora, back=True))
+        factors = factors_of(lora, slice(0, len(grad)), back=True)
+        return kernel.transpose.product(grad, None, [factors])
 
     def learn(self, lora: LowRank, x: Tensor, low: Tensor, grad_low: Tensor, grad: Tensor) -> None:
         (a, b), (forward, back) = lora.gradients, lora.bounds

@@ -1,6 +1,6 @@
 """A frozen weight in the layout of products.c, in float32 or in int16."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -15,12 +15,12 @@ from burnish.model.operations import Projected
 _BLOCKS_AT_ONCE = 16  # of a weight that is being packed, since that makes several copies
 
 
-def factors_of(lora: LowRank | None, back: bool = False) -> Factors:
+def factors_of(lora: LowRank | None, rows: slice, back: bool = False) -> Factors:
     if lora is None:
         return Factors()
     down, up = (lora.b, lora.a) if back else (lora.a, lora.b)
     addresses = map(address, (down, up, lora.bounds[int(back)]))
-    return Factors(*addresses, len(lora.parts), down.shape[0])
+    return Factors(*addresses, len(lora.parts), down.shape[0], rows.start, rows.stop)
 
 
 class Panels:
@@ -69,14 +69,18 @@ class Panels:
             left = self.outputs - first * self._library.panel_size
             yield values.flatten(0, 1).flatten(1)[:left, : self.inputs]
 
-    def product(self, x: Tensor, addend: Tensor | None, factors: Factors) -> Projected:
+    def product(
+        self, x: Tensor, addend: Tensor | None, factors: Sequence[Factors] = ()
+    ) -> Projected:
         """`addend + x @ weight.T + bias + low @ up`, where `low` is `x @ down.T`."""
         rows, inputs = x.shape
         assert x.dtype == torch.float32 and inputs == self.inputs
-        out, low = torch.empty(rows, self.outputs), torch.empty(rows, factors.rank)
+        rank = max((one.rank for one in factors), default=0)
+        out, low = torch.empty(rows, self.outputs), torch.empty(rows, rank)
         scratch = torch.empty(rows * self.scratch_per_row, dtype=torch.uint8)
         addend = None if addend is None else addend.contiguous()
-        arguments = (self.struct, factors, x.contiguous(), rows, addend, scratch)
+        table = (Factors * len(factors))(*factors)
+        arguments = (self.struct, table, len(table), x.contiguous(), rows, addend, scratch)
         self._library.call("product", out, low, *arguments)
         return Projected(out, low)
 
@@ -94,10 +98,10 @@ class NativeKernel:
             self.panels.fill(slab, first_output=first)
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        return self.panels.product(x, addend, Factors()).result
+        return self.panels.product(x, addend).result
 
     def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
-        return self.transpose.product(grad, addend, Factors()).result
+        return self.transpose.product(grad, addend).result
 
     @cached_property
     def transpose(self) -> Panels:

@@ -1,4 +1,4 @@
-// A frozen weight and its adapter, applied in one pass over the result.
+// A frozen weight and its adapters, applied in one pass over the result.
 //
 // The weight is held as panels of TILE_COLUMNS outputs, each cut into blocks of BLOCK inputs.
 #include "int16.h"
@@ -16,6 +16,7 @@ typedef struct {
     float *out, *low;
     const Weight *weight;
     const Factors *factors;
+    Size adapters, rank;  // the highest
     const float *x, *addend;
     Size rows;
     int16_t *codes;
@@ -31,32 +32,42 @@ static Span ranks_that_reach(Size column, Size columns, const Part *parts, Size 
     return ranks;
 }
 
+INLINE Span rows_within(const Factors *f, Size row, Size height) {
+    return (Span){most(f->rows.start, row), least(f->rows.stop, row + height)};
+}
+
 // One share of what some rows need first: their codes, and their way through the first factor.
 static void prepare(const Product *p, Size row, Size share, Size shares) {
-    const Factors *f = p->factors;
     const Size inputs = p->weight->inputs, height = least(LOW_ROWS, p->rows - row);
     for (Size i = height * share / shares; p->weight->steps && i < height * (share + 1) / shares;
          i++)
         quantise_row(p->codes, p->steps, p->x, row + i, p->rows, inputs);
-    for (const Part *part = f->parts; part < f->parts + f->part_count; part++) {
-        Size start = most(f->rank * share / shares, part->ranks.start);
-        Size stop = least(f->rank * (share + 1) / shares, part->ranks.stop);
-        Span read = part->inputs;
-        dot_rows(p->low + row * f->rank + start, f->rank, p->x + row * inputs + read.start, inputs,
-                 f->down + start * inputs + read.start, inputs, height, read.stop - read.start,
-                 stop - start);
+    for (const Factors *f = p->factors; f < p->factors + p->adapters; f++) {
+        const Span own = rows_within(f, row, height);
+        if (own.start >= own.stop) continue;
+        for (const Part *part = f->parts; part < f->parts + f->part_count; part++) {
+            Size start = most(f->rank * share / shares, part->ranks.start);
+            Size stop = least(f->rank * (share + 1) / shares, part->ranks.stop);
+            Span read = part->inputs;
+            dot_rows(p->low + own.start * p->rank + start, p->rank,
+                     p->x + own.start * inputs + read.start, inputs,
+                     f->down + start * inputs + read.start, inputs, own.stop - own.start,
+                     read.stop - read.start, stop - start);
+        }
     }
 }
 
 static void project_panel(const Product *p, Size row, Size panel) {
     const Weight *w = p->weight;
-    const Factors *f = p->factors;
     const Size column = panel * TILE_COLUMNS, columns = least(TILE_COLUMNS, w->outputs - column);
     const Size height = least(ROWS_AT_ONCE, p->rows - row), blocks = pieces(w->inputs, BLOCK);
-    const Span ranks = ranks_that_reach(column, columns, f->parts, f->part_count);
-    for (Size rank = ranks.start; rank < ranks.stop; rank++)
-        for (Size j = column; j < column + columns; j += FLOATS_A_LINE)
-            __builtin_prefetch(f->up + rank * w->outputs + j, 0, 2);
+    for (const Factors *f = p->factors; f < p->factors + p->adapters; f++) {
+        const Span own = rows_within(f, row, height);
+        const Span ranks = ranks_that_reach(column, columns, f->parts, f->part_count);
+        for (Size rank = ranks.start; own.start < own.stop && rank < ranks.stop; rank++)
+            for (Size j = column; j < column + columns; j += FLOATS_A_LINE)
+                __builtin_prefetch(f->up + rank * w->outputs + j, 0, 2);
+    }
 
     float *out = p->out + row * w->outputs + column;
     const float *start = p->addend ? p->addend + row * w->outputs + column : NULL;
@@ -82,11 +93,14 @@ static void project_panel(const Product *p, Size row, Size panel) {
             multiply(out, w->outputs, start, x, weights, TILE_COLUMNS, height, depth, columns);
         }
     }
-    if (ranks.start < ranks.stop) {
-        Strided low = {p->low + row * f->rank + ranks.start, f->rank, 1};
-        const float *up = f->up + ranks.start * w->outputs + column;
-        multiply(out, w->outputs, out, low, up, w->outputs, height, ranks.stop - ranks.start,
-                 columns);
+    for (const Factors *f = p->factors; f < p->factors + p->adapters; f++) {
+        const Span own = rows_within(f, row, height);
+        const Span ranks = ranks_that_reach(column, columns, f->parts, f->part_count);
+        if (own.start >= own.stop || ranks.start >= ranks.stop) continue;
+        Strided low = {p->low + own.start * p->rank + ranks.start, p->rank, 1};
+        float *sums = p->out + own.start * w->outputs + column;
+        multiply(sums, w->outputs, sums, low, f->up + ranks.start * w->outputs + column, w->outputs,
+                 own.stop - own.start, ranks.stop - ranks.start, columns);
     }
     if (w->bias) {
         Strided ones = {&(float){1}, 0, 0};
@@ -94,13 +108,15 @@ static void project_panel(const Product *p, Size row, Size panel) {
     }
 }
 
-void product(float *out, float *low, const Weight *weight, const Factors *factors, const float *x,
-             Size rows, const float *addend, char *scratch) {
+void product(float *out, float *low, const Weight *weight, const Factors *factors, Size adapters,
+             const float *x, Size rows, const float *addend, char *scratch) {
+    Size rank = 0;
+    for (Size i = 0; i < adapters; i++) rank = most(rank, factors[i].rank);
     int16_t *codes = (int16_t *)scratch;
     float *steps = (float *)(codes + pieces(weight->inputs, BLOCK) * rows * BLOCK);
-    const Product p = {out, low, weight, factors, x, addend, rows, codes, steps};
+    const Product p = {out, low, weight, factors, adapters, rank, x, addend, rows, codes, steps};
     const Size panels = pieces(weight->outputs, TILE_COLUMNS), bands = pieces(rows, ROWS_AT_ONCE);
-    const Size shares = rows > 4 * LOW_ROWS ? 1 : most(2, factors->rank / LOW_RANKS);
+    const Size shares = rows > 4 * LOW_ROWS ? 1 : most(2, rank / LOW_RANKS);
     Tasks preparing = {pieces(rows, LOW_ROWS) * shares}, multiplying = {bands * panels};
 #pragma omp parallel
     {

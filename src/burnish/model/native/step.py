@@ -1,5 +1,9 @@
 """A step of generation, by step.c."""
 
+from ctypes import Array, addressof
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
@@ -12,21 +16,33 @@ from burnish.model.native.panels import NativeKernel, factors_of
 from burnish.model.reply_batch import Places
 
 
+class _Table(NamedTuple):
+    """An adapter's factors for each projection of each block. They point into its tensors."""
+
+    factors: Array[structs.Factors]
+    rank: int  # the highest
+
+    @classmethod
+    def of(cls, adapter: FusedAdapter) -> "_Table":
+        loras = (block.get(name) for block in adapter.blocks for name in PROJECTIONS)
+        factors = [factors_of(lora, slice(0, 0)) for lora in loras]  # each step gives the rows
+        return cls((structs.Factors * len(factors))(*factors), max(one.rank for one in factors))
+
+
 class NativeStep:
-    def __init__(self, library: Library, decoder: Decoder, adapter: FusedAdapter) -> None:
-        self._library, self._decoder, self._adapter = library, decoder, adapter
+    def __init__(self, library: Library, decoder: Decoder) -> None:
+        self._library, self._decoder = library, decoder
+        self._tables: WeakKeyDictionary[FusedAdapter, _Table] = WeakKeyDictionary()
         self._blocks = (structs.Block * len(decoder.blocks))()
         self._widest = 0
-        layers = zip(
-            self._blocks, decoder.blocks, adapter.blocks, decoder.shape.windows, strict=True
-        )
-        for struct, block, lora, window in layers:
+        layers = zip(self._blocks, decoder.blocks, decoder.shape.windows, strict=True)
+        for struct, block, window in layers:
             for index, name in enumerate(PROJECTIONS):
-                kernel, factors = block.projections[name], factors_of(lora.get(name))
+                kernel = block.projections[name]
                 assert isinstance(kernel, NativeKernel)
                 panels = kernel.panels
-                struct.weights[index], struct.factors[index] = panels.struct, factors
-                sizes = (panels.inputs, panels.outputs, factors.rank, panels.scratch_per_row // 4)
+                struct.weights[index] = panels.struct
+                sizes = (panels.inputs, panels.outputs, panels.scratch_per_row // 4)
                 self._widest = max(self._widest, *sizes)
             norms = (block.attention_norm, block.mlp_norm, block.qk_norm)
             struct.attention_norm, struct.mlp_norm, struct.qk_norm = map(structs.address, norms)
@@ -42,7 +58,19 @@ class NativeStep:
             *(structs.address(rows), len(rows)),
             *(shape.kv_heads, shape.heads // shape.kv_heads, shape.head_width),
         )
-        x, room = decoder.embed(tokens), torch.empty(4, len(tokens), self._widest)
-        arguments = (self._blocks, shape.layers, batch, *decoder.rotation(positions), room)
-        self._library.call("step", x, len(x), *arguments, self._widest, float(shape.norm_epsilon))
+        stretches = places.adapters.stretches
+        adapters, widest = (structs.Adapter * len(stretches))(), self._widest
+        for index, (nodes, adapter) in enumerate(stretches):
+            factors, rank = self._table_of(adapter)
+            adapters[index] = structs.Adapter(addressof(factors), nodes.start, nodes.stop)
+            widest = max(widest, rank)
+        x, room = decoder.embed(tokens), torch.empty(4, len(tokens), widest)
+        model = (self._blocks, shape.layers, adapters, len(adapters))
+        state = (batch, *decoder.rotation(positions), room, widest)
+        self._library.call("step", x, len(x), *model, *state, float(shape.norm_epsilon))
         return decoder.finish(x)
+
+    def _table_of(self, adapter: FusedAdapter) -> _Table:
+        if adapter not in self._tables:
+            self._tables[adapter] = _Table.of(adapter)
+        return self._tables[adapter]

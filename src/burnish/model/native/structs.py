@@ -30,7 +30,11 @@ class Weight(Structure):
 
 
 class Factors(Structure):
-    _fields_ = _fields(c_void_p, "down up parts") + _fields(c_int64, "part_count rank")
+    _fields_ = _fields(c_void_p, "down up parts") + _fields(c_int64, "part_count rank start stop")
+
+
+class Adapter(Structure):
+    _fields_ = _fields(c_void_p, "factors") + _fields(c_int64, "start stop")
 
 
 class Cache(Structure):
@@ -48,7 +52,6 @@ class Batch(Structure):
 class Block(Structure):
     _fields_ = (
         ("weights", Weight * 4),
-        ("factors", Factors * 4),
         *_fields(c_void_p, "attention_norm mlp_norm qk_norm"),
         ("window", c_int64),
     )
