@@ -80,8 +80,17 @@ def test_packing_keeps_every_rollout_whole_and_within_budget(rollouts, budget):
         size = len(prefixes([sequence for index in batch for sequence in inputs(examples[index])]))
         first = len(prefixes(inputs(examples[batch[0]])))
         assert size <= max(budget, min(first + budget, 1.5 * first))
+        last, *others = (prefixes(inputs(examples[index])) for index in reversed(batch))
+        if others and 2 * len(last.difference(*others)) >= len(last):  # not mostly shared
+            assert size <= budget
     if len(prefixes([sequence for one in examples for sequence in inputs(one)])) <= budget:
         assert len(batches) == 1
+
+
+def test_the_budget_does_not_stretch_for_unrelated_rollouts():
+    examples = [example(((4,) * 35, (9,))), example(((5,) * 10, (9,)))]
+    assert pack(examples, 45) == [[0, 1]]
+    assert pack(examples, 44) == [[0], [1]]
 
 
 def test_replies_share_a_prompt_that_is_longer_than_the_budget():

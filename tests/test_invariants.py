@@ -242,9 +242,10 @@ def test_they_hold_on_other_kernels_and_devices(model_folder, name, device, kern
     if not present[device] or (device == "cpu" and Placement(device, "float32", kernel).obstacle()):
         pytest.skip(f"this machine has no {device} with the {kernel} kernel")
     loaded = Loaded.of(model_folder(name), kernel, device=device)
-    check_sampler_and_learner_agree(loaded, tmp_path)
+    if kernel != "native":  # test_native.py has these for every architecture
+        check_sampler_and_learner_agree(loaded, tmp_path)
+        check_gradient(loaded, "grpo", tmp_path)
     check_tokens_are_trained_once(loaded, True, tmp_path)
-    check_gradient(loaded, "grpo", tmp_path)
     check_export(loaded, tmp_path)
 
 

@@ -24,14 +24,14 @@ def pack(examples: Sequence[Example], token_budget: int, shared: bool = True) ->
     size = stretched = 0
     # Sorting brings together the examples that share the most.
     for index in sorted(range(len(examples)), key=sequences.__getitem__):
-        added = _insert(held if shared else [], sequences[index])
-        is_mostly_shared = 2 * added < _insert([], sequences[index])
+        alone: list[Ids] = []
+        own = _insert(alone, sequences[index])
+        added = _insert(held, sequences[index]) if shared else own
+        is_mostly_shared = 2 * added < own
         size += added
         if not batches or size > (stretched if is_mostly_shared else token_budget):
             batches.append([])
-            held = []
-            size = _insert(held, sequences[index])
-            stretched = stretch(token_budget, size)
+            held, size, stretched = alone, own, stretch(token_budget, own)
         batches[-1].append(index)
     return batches
 
