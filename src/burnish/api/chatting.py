@@ -1,14 +1,12 @@
 """`burnish.chat`."""
 
-import math
 import os
 import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from burnish.api.trained import Trained
+from burnish.api.trained import Trained, check_temperature
 from burnish.blocking import interruptible, run_blocking
-from burnish.config.schema import TrainConfig
 from burnish.envs.episode import Question
 from burnish.errors import InputError, Unscored
 from burnish.messages import tidy_messages
@@ -83,15 +81,9 @@ def chat(
         temperature: 0 always picks the likeliest token.
         max_tokens: The longest reply. By default 256, or the run's limit if that is higher.
     """
-    if not (math.isfinite(temperature) and temperature >= 0):
-        raise InputError(f"The temperature cannot be {temperature}.", mend="Use 0 or more.")
-    if max_tokens is not None and max_tokens < 1:
-        raise InputError(f"The longest reply cannot be {max_tokens} tokens.", mend="Use 1 or more.")
+    check_temperature(temperature)
     trained = Trained.find(run)
-    if max_tokens is None:
-        limits = trained.config.train, TrainConfig()
-        max_tokens = max(train.max_completion_tokens for train in limits)
-    player = run_blocking(_load(trained, temperature, max_tokens))
+    player = run_blocking(_load(trained, temperature, trained.longest_reply(max_tokens)))
     return Chat(player, trained.system if system is None else system)
 
 

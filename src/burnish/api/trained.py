@@ -1,15 +1,16 @@
 """What a RUN stands for, and how it is loaded. Importing this loads no torch."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from burnish.config.schema import ComputeConfig, Config
+from burnish.config.schema import ComputeConfig, Config, TrainConfig
 from burnish.config.stored import stored_config
 from burnish.errors import InputError
-from burnish.runs.folder import RunFolder
+from burnish.runs.folder import Record, RunFolder
 from burnish.runs.reference import find_adapter
 from burnish.templates.choosing import TEMPLATE_FILE, read_template
 
@@ -72,17 +73,42 @@ class Trained:
         compute = self.config.compute
         return ComputeConfig(backend=compute.backend, quantization=compute.quantization)
 
+    def manifest(self) -> Record:
+        return self.run.manifest() if self.run else {}
+
+    def longest_reply(self, asked: int | None) -> int:
+        """By default the usual limit, or the run's if that is higher."""
+        if asked is not None and asked < 1:
+            raise InputError(f"The longest reply cannot be {asked} tokens.", mend="Use 1 or more.")
+        usual = TrainConfig().max_completion_tokens
+        return asked or max(self.config.train.max_completion_tokens, usual)
+
     def source(self) -> "ModelSource":
         from burnish.model.source import ModelSource
 
         return ModelSource.find(self.model, self.revision, trusted=self.config.trust_remote_code)
+
+    def unchanged_source(self) -> "ModelSource":
+        """A commit vouches for a model on the Hub. One in a folder is compared with its digest."""
+        source, manifest = self.source(), self.manifest()
+        if (
+            manifest
+            and source.stamp() != manifest["model"]["stamp"]
+            and source.digest() != manifest["digests"]["model"]
+        ):
+            cause = "The model's files have changed since the run was created."
+            raise InputError(cause, where=source.id, mend="Put the earlier ones back.")
+        return source
 
     def template(self, source: "ModelSource", now: datetime | None = None) -> "ChatTemplate":
         """Needs no weights. `now` is the date for templates that write one."""
         from burnish.templates.chat import ChatTemplate
 
         choices = (self.config.thinking, self.written, source.trusted, self.config.image_processor)
-        return ChatTemplate.load(source.folder, source.stop_ids(), now, *choices)
+        template = ChatTemplate.load(source.folder, source.stop_ids(), now, *choices)
+        if self.run and not self.manifest().get("spaces_replies"):
+            template.ignore_spacing()  # as it was trained
+        return template
 
     def adapter(self, base: Base) -> "Adapter":
         """Checked against the base's layers."""
@@ -110,3 +136,8 @@ class Trained:
         base = Base.load(blueprint, self.wanted, max_tokens)
         sampler = LocalSampler(base.model, base.compute, tokenizer=template.tokenizer)
         return Player(sampler, template, blueprint.shape.max_context, sampling, self.adapter(base))
+
+
+def check_temperature(temperature: float) -> None:
+    if not (math.isfinite(temperature) and temperature >= 0):
+        raise InputError(f"The temperature cannot be {temperature}.", mend="Use 0 or more.")

@@ -1,0 +1,221 @@
+"""`burnish.predict`."""
+
+import asyncio
+import hashlib
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from burnish.api.prediction_file import PredictionFile, job_id
+from burnish.api.prediction_rows import Asking, Row, Rows
+from burnish.api.trained import Trained, check_temperature
+from burnish.blocking import interruptible, run_blocking
+from burnish.display.progress import showing_progress
+from burnish.errors import BurnishError, InputError, Unscored
+from burnish.redaction import protect, redact
+from burnish.runs.folder import Record
+from burnish.training.progress import Say
+from burnish.training.schedule import derive_seed
+
+if TYPE_CHECKING:
+    from burnish.training.rollouts import Player
+
+# Rows that are asked and not yet written: enough to keep a batch full behind one long reply.
+ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 200_000_000
+_PROGRESS_SECONDS = 5
+_NO_REPLY = dict.fromkeys(("output", "thinking", "tool_calls", "finish_reason"))
+
+
+class Predictions(BaseModel):
+    """A finished file of predictions. Its counts include what earlier commands wrote."""
+
+    path: Path
+    rows: int
+    resumed: int  # rows that were already there
+    errors: int
+    first_error: str | None
+    truncated: int
+    warnings: list[str]
+
+
+def predict(
+    run: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    *,
+    to: str | os.PathLike[str] | None = None,
+    input_column: str | None = None,
+    system: str | None = None,
+    temperature: float = 0.0,
+    max_tokens: int | None = None,
+    seed: int | None = None,
+    quiet: bool = False,
+) -> Predictions:
+    """Write a trained model's reply to each row of a data file. The same call resumes.
+
+    A row that cannot be asked gets an `error` in its record, and is counted in the result.
+
+    Args:
+        run: A run's name, `NAME/step-N`, or a run or adapter folder.
+        file: Rows in any format that training reads. They need no answers.
+        to: A .jsonl file. By default STEM.predictions.jsonl, in the current folder.
+        input_column: By default the one that the run was trained on.
+        system: The system message. By default the one that the run was trained with.
+        temperature: 0 always picks the likeliest token.
+        max_tokens: The longest reply. By default 256, or the run's limit if that is higher.
+        seed: For a temperature above 0. By default 0.
+        quiet: Print no progress.
+    """
+    check_temperature(temperature)
+    if seed is not None and not temperature:
+        raise InputError("--seed would be ignored.", mend="Remove it, or raise --temperature.")
+    trained, inputs = Trained.find(run), Path(os.path.expanduser(file))  # noqa: PTH111
+    max_tokens, path = trained.longest_reply(max_tokens), _output(inputs, to)
+    protect(trained.config.secrets)
+    rows = Rows.survey(inputs, _asking(trained, input_column, system))
+    digest, warnings = rows.digest(), [*rows.notes, *_cautions(trained)]
+    settings = [asdict(rows.asking), float(temperature), max_tokens, seed or 0]
+    job = job_id(_identity(trained), digest, settings)
+
+    async def answer_the_rest() -> None:
+        created = trained.manifest().get("created")  # some templates write the date
+        with interruptible():
+            player = trained.player(
+                temperature, max_tokens, created and datetime.fromisoformat(created)
+            )
+        await _answer_all(player, rows.after(out.rows), seed or 0, out, _teller(out, rows, say))
+
+    with (
+        showing_progress(None if quiet else sys.stderr) as say,
+        PredictionFile.open(path, job) as out,
+    ):
+        resumed = out.rows
+        for warning in warnings:
+            say(f"warning: {warning}")
+        if resumed < rows.count:
+            say(f"{rows.count:,} row(s), of which {resumed:,} are done. Loading the model…")
+            run_blocking(answer_the_rest())
+            out.sync()
+            if rows.digest() != digest:
+                cause, mend = "The input changed while it was read.", f"Delete {path}, and repeat."
+                raise BurnishError(cause, where=str(inputs), mend=mend)
+    return Predictions(
+        path=path.absolute(),
+        rows=out.rows,
+        resumed=resumed,
+        errors=out.errors,
+        first_error=redact(out.first_error),
+        truncated=out.truncated,
+        warnings=redact(warnings),
+    )
+
+
+def _output(inputs: Path, to: str | os.PathLike[str] | None) -> Path:
+    path = Path(f"{inputs.stem}.predictions.jsonl" if to is None else os.path.expanduser(to))  # noqa: PTH111
+    if path.suffix.lower() not in (".jsonl", ".ndjson"):
+        cause, mend = "Predictions are written as JSON Lines.", "Name a file that ends in .jsonl."
+        raise InputError(cause, where=f"--to {to}", mend=mend)
+    return path
+
+
+def _asking(trained: Trained, input_column: str | None, system: str | None) -> Asking:
+    members = trained.config.members.values()
+
+    def shared(param: str) -> str | None:
+        first, *others = [member.params.get(param) for member in members] or [None]
+        return first if isinstance(first, str) and all(one == first for one in others) else None
+
+    sees = "vision_config" in trained.unchanged_source().read_json("config.json")
+    systems = (trained.system, shared("system")) if system is None else (system, system)
+    columns = (input_column or shared("input"), shared("output"))
+    return Asking(*columns, *systems, "images" if sees else "text")
+
+
+def _cautions(trained: Trained) -> Iterator[str]:
+    if trained.manifest().get("turns", 1) > 1:
+        yield "The run's episodes had several turns. Each row gets one, and no tool is run."
+    if len({str(one.params.get("system")) for one in trained.config.members.values()}) > 1:
+        yield "The run's environments had different system messages. --system chooses one."
+
+
+def _identity(trained: Trained) -> list[object]:
+    """All that a run contributes to a reply."""
+    digests = []
+    for path in sorted(trained.folder.glob("adapter_*")):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    config = trained.config
+    drawing = config.train.model_dump(mode="json", include={"stop_sequences", "structured_outputs"})
+    habits = (trained.written, config.thinking, config.image_processor, config.compute.quantization)
+    return [digests, drawing, *habits]
+
+
+async def _answer_all(
+    player: "Player", rows: Iterable[Row], seed: int, out: PredictionFile, tell: Callable[[], None]
+) -> None:
+    asked: deque[tuple[asyncio.Task[Record], int]] = deque()
+    held = 0
+
+    async def write_the_oldest() -> int:
+        answer, characters = asked[0]
+        out.append(await answer)
+        asked.popleft()
+        tell()
+        return characters
+
+    try:
+        for number, row in enumerate(rows, out.rows):
+            answer = asyncio.create_task(_answer(player, row, derive_seed(seed, number)))
+            asked.append((answer, row.characters))
+            held += asked[-1][1]
+            while len(asked) >= ROWS_AT_ONCE or held > _CHARACTERS_AT_ONCE:
+                held -= await write_the_oldest()
+        while asked:
+            await write_the_oldest()
+    finally:
+        for answer, _ in asked:
+            answer.cancel()
+        await asyncio.gather(*(answer for answer, _ in asked), return_exceptions=True)
+
+
+async def _answer(player: "Player", row: Row, seed: int) -> Record:
+    from burnish.training.rollouts import RecordingPolicy
+
+    record, policy = {"id": row.id, "input": row.input} | _NO_REPLY, RecordingPolicy(player, seed)
+    if isinstance(row.question, InputError):
+        return record | {"error": row.question.cause}
+    try:
+        reply = await policy.answer(row.question)
+    except Unscored as reason:
+        return record | {"error": str(reason)}
+    if policy.cap:
+        return record | {"error": f"The prompt fills {policy.cap}."}
+    return record | {
+        "output": reply.text,
+        "thinking": reply.thinking,
+        "tool_calls": [asdict(call) for call in reply.tool_calls],
+        "finish_reason": reply.finish_reason,
+        "error": None,
+    }
+
+
+def _teller(out: PredictionFile, rows: Rows, say: Say) -> Callable[[], None]:
+    first, started = out.rows, time.monotonic()
+    told = started
+
+    def tell() -> None:
+        nonlocal told
+        if (now := time.monotonic()) - told > _PROGRESS_SECONDS:
+            told = now
+            out.sync()
+            rate = (out.rows - first) / (now - started)
+            say(f"{out.rows:,}/{rows.count:,} rows, {rate:,.1f} a second, {out.errors:,} error(s)")
+
+    return tell
