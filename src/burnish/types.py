@@ -65,6 +65,8 @@ class Reply:
     message: Message
     tool_calls: Sequence[ToolCall] = ()
     _ids: Ids = field(default=(), compare=False, repr=False)  # TRL's rewards read them
+    _prompt_tokens: int = field(default=0, compare=False, repr=False)  # for an agent's `usage`
+    _thinking_tokens: int = field(default=0, compare=False, repr=False)
 
 
 class Policy(Protocol):

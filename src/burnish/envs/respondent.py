@@ -1,11 +1,12 @@
 """The trainer's side of an episode: whatever answers the environment, within the episode's caps."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from burnish.envs.episode import Question
 from burnish.errors import Unscored
 from burnish.messages import make_reply
-from burnish.types import Reply
+from burnish.types import Reply, Turn
 
 # Enough for a game to run out its own turns, and few enough to end a loop that never would.
 MAX_EMPTY_REPLIES = 100
@@ -26,6 +27,7 @@ class Respondent(ABC):
         """Called again if the episode starts over, because another one took down its worker."""
         self.starts += 1
         self.asked = 0
+        self.turns: dict[int, Turn] = {}  # those that were sampled, by their number
         self.cap: str | None = None
         self._empty_replies = 0
 
@@ -34,7 +36,7 @@ class Respondent(ABC):
         try:
             if turn >= self._max_turns:
                 raise Capped(f"train.max_turns = {self._max_turns}")
-            return await self._reply(question, turn)
+            return _counted(await self._reply(question, turn), self.turns.get(turn))
         except Capped as cap:
             self.cap, self._empty_replies = str(cap), self._empty_replies + 1
         if self._empty_replies > MAX_EMPTY_REPLIES:
@@ -46,3 +48,9 @@ class Respondent(ABC):
 
     @abstractmethod
     async def _reply(self, question: Question, turn: int) -> Reply: ...
+
+
+def _counted(reply: Reply, turn: Turn | None) -> Reply:
+    if turn is None:
+        return reply
+    return replace(reply, _prompt_tokens=len(turn.prompt), _thinking_tokens=turn.thinking_tokens)
