@@ -11,7 +11,7 @@ from burnish.config.text import missing_file
 from burnish.envs import git
 from burnish.envs.builtin import BUILT_IN
 from burnish.envs.data import hub
-from burnish.envs.foreign import reasoning_gym
+from burnish.envs.foreign import reasoning_gym, verifiers
 from burnish.envs.from_code import from_code
 from burnish.envs.git_address import git_address
 from burnish.envs.loaded import LoadedEnvironment, contents_of
@@ -21,7 +21,7 @@ from burnish.envs.user_code import CODE_FILE
 from burnish.errors import InputError, suggest
 from burnish.images.sight import Sight
 
-Kind = Literal["built in", "data", "hub", "reasoning-gym", "code"]
+Kind = Literal["built in", "data", "hub", "reasoning-gym", "verifiers", "code"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Spec:
     @property
     def needs_workers(self) -> bool:
         """Whether it runs code that is not Burnish's own, and so might hang or crash."""
-        return self.kind in ("code", "reasoning-gym") or self.params.get("reward") == "math"
+        foreign = self.kind in ("code", "reasoning-gym", "verifiers")
+        return foreign or self.params.get("reward") == "math"
 
 
 def locate(id_: str, params: Mapping[str, Any], root: Path, commit: str | None = None) -> Spec:
@@ -57,6 +58,10 @@ def locate(id_: str, params: Mapping[str, Any], root: Path, commit: str | None =
         return spec("built in", id_, id_)
     if task := reasoning_gym.task_name(id_):
         return spec("reasoning-gym", task, task)
+    if found := verifiers.named_by(id_, root):
+        if isinstance(found, Path):
+            return spec("code", found, _name_of(found.resolve(), is_folder=False))
+        return spec("verifiers", found, found)
     if address := git_address(id_):
         snapshot, commit = git.snapshot(address, commit)
         path = git.place_in(snapshot, address)
@@ -85,6 +90,8 @@ def load_environment(spec: Spec) -> LoadedEnvironment:
         return from_hub(spec.target, spec.commit, spec.params, spec.needs_answers)
     if spec.kind == "reasoning-gym":
         return reasoning_gym.from_reasoning_gym(spec.target, spec.params)
+    if spec.kind == "verifiers":
+        return verifiers.from_installed(spec.target, spec.params)
     check_params(spec.params, ())
     environment = BUILT_IN[spec.target]()
     description = f"{spec.target} (built in)"

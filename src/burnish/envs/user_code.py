@@ -17,6 +17,7 @@ _EXTRAS = {
     "freesolo": "flash",
     "math_verify": "math",
     "reasoning_gym": "reasoning-gym",
+    "verifiers": "verifiers",
 }
 _on_path: list[str] = []
 _siblings: list[str] = []

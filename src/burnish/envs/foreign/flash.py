@@ -1,6 +1,5 @@
 """Loads a Freesolo Flash folder: which rows it trains on, and what its factory is given."""
 
-import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,12 +9,11 @@ from typing import Any
 
 from burnish.config.flash import IMPORTS_FLASH
 from burnish.config.text import missing_file, read_text
-from burnish.envs.data.dataset import hold_out
 from burnish.envs.data.reading import Reading
 from burnish.envs.data.records import read_records
 from burnish.envs.factory import Factory
 from burnish.envs.foreign.flash_episode import Hooks, example_of
-from burnish.envs.foreign.shared import RowTask, row_of
+from burnish.envs.foreign.shared import RowTask, hold_out_games, row_of
 from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
 from burnish.envs.params import check_text_params
 from burnish.envs.user_code import blaming, import_environment, source_code
@@ -140,7 +138,7 @@ class FlashEnvironment:
     def _splits(self) -> dict[str, list[Task]]:
         train = list(self._as_tasks(self._train_rows(), self.hooks, ""))
         if self._dev_file is None:
-            train, dev = _hold_out(train)
+            train, dev = hold_out_games(train)
         else:
             dev = list(self._as_tasks(self._dev_rows(self._dev_file), self._dev_hooks, "dev/"))
         return {"train": train, "dev": dev}
@@ -243,16 +241,3 @@ def _record(item: Any, place: str) -> dict[str, Any]:
             mend='Flash rows are {"input": …, "output": …, "metadata": {…}}.',
         )
     return dict(item)
-
-
-def _fingerprint(task: Task) -> str:
-    return json.dumps([task.input, row_of(task).get("output"), task.metadata], default=str)
-
-
-def _hold_out(tasks: list[Task]) -> tuple[list[Task], list[Task]]:
-    train, dev = hold_out(tasks)
-    if dev:
-        return train, dev
-    # A game may open every row with the same words, and differ only in what it keeps secret.
-    held = {task.id for task in hold_out([Task(t.id, _fingerprint(t)) for t in tasks])[1]}
-    return [t for t in tasks if t.id not in held], [t for t in tasks if t.id in held]

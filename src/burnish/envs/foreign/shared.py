@@ -1,9 +1,11 @@
 """What the adapters for other projects' formats have in common."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from burnish.envs.data.dataset import hold_out
 from burnish.types import Task
 
 T = TypeVar("T")
@@ -31,3 +33,16 @@ def named_apart(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
             free = f"{name}_{count}"
         named[free] = value
     return named
+
+
+def hold_out_games(tasks: list[Task]) -> tuple[list[Task], list[Task]]:
+    train, dev = hold_out(tasks)
+    if dev:
+        return train, dev
+    # A game may open every row with the same words, and differ only in what it keeps secret.
+    held = {task.id for task in hold_out([Task(t.id, _fingerprint(t)) for t in tasks])[1]}
+    return [t for t in tasks if t.id not in held], [t for t in tasks if t.id in held]
+
+
+def _fingerprint(task: Task) -> str:
+    return json.dumps([task.input, row_of(task).get("output"), task.metadata], default=str)

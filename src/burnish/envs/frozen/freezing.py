@@ -28,7 +28,7 @@ from burnish.types import Task
 
 CODE_FOLDER, DIGESTS_FILE = "environment", "environment.json"
 _SAMPLED_TASKS = 1000
-_BY_NAME = ("built in", "reasoning-gym")
+_BY_NAME = ("built in", "reasoning-gym", "verifiers")
 
 
 @dataclass(frozen=True)
