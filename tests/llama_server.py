@@ -39,7 +39,7 @@ class Llama:
 @contextmanager
 def serving(model, *options):
     """On a Unix socket, whose path must be short."""
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         socket = f"{folder}/llama.sock"
         command = [SERVER, "--model", model, "--host", socket, "--threads", "1", "--parallel", "1"]
         command += ["--threads-http", "2", "--no-warmup", "--offline", "--fit", "off", *EXACT]

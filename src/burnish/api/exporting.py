@@ -100,9 +100,8 @@ class _Exporter:
         self._trained, self._source, self._say = trained, source, say
         self._model = Blueprint.read(source, trained.wanted)
         self._adapter = Adapter.load(trained.folder, self._model.adapted(None), torch.device("cpu"))
-        self._template = template = trained.template(source)
-        self._is_chat = bool(trained.written or template.tokenizer.chat_template)
-        about = (trained.config, source, trained.system, self._is_chat, template.sees_images)
+        self._template = trained.template(source)
+        about = (trained.config, source, trained.system, self._template)
         self._card = Card(trained.folder, trained.run, *about)
 
     def write(self, path: Path, format: Format, dtype: Dtype | None) -> Export:
@@ -166,7 +165,7 @@ class _Exporter:
                 yield f"{trained}, and may reply otherwise on the full weights."
             else:
                 yield f"{trained}, so it is merged into those rounded weights, not the full ones."
-        if self._is_chat and (opening := self._unwritten_opening()):
+        if opening := self._unwritten_opening():
             yield f"Burnish began each reply with {opening!r}. The template does not, so add it."
 
     def _unwritten_opening(self) -> str:
@@ -174,7 +173,7 @@ class _Exporter:
         from burnish.templates.rendering import GREETING
 
         thinking, template = self._trained.config.thinking, self._template
-        if thinking is None:
+        if thinking is None or not (self._trained.written or template.tokenizer.chat_template):
             return ""
         plain = template.tokenizer.apply_chat_template(
             [GREETING],

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import ModelCardData
 from pydantic import ValidationError
@@ -19,6 +20,9 @@ from burnish.runs.checkpoints import checkpoints
 from burnish.runs.folder import VERDICT_FILE, RunFolder
 from burnish.templates.choosing import TEMPLATE_FILE
 from burnish.training.verdict import Judgement, Verdict
+
+if TYPE_CHECKING:
+    from burnish.templates.chat import ChatTemplate
 
 CARD_FILE = "README.md"
 
@@ -38,8 +42,7 @@ class Card:
     config: Config
     source: ModelSource
     system: str | None
-    is_chat: bool
-    sees_images: bool
+    template: "ChatTemplate"
 
     @property
     def name(self) -> str:
@@ -54,7 +57,7 @@ class Card:
         data = ModelCardData(
             **(base | {"base_model": self.source.id} if self.source.commit else {}),  # type: ignore[arg-type]
             library_name=_LIBRARIES[export.format],
-            pipeline_tag="image-text-to-text" if self.sees_images else "text-generation",
+            pipeline_tag="image-text-to-text" if self.template.sees_images else "text-generation",
             tags=["burnish", "lora"],
         )
         kind = _KINDS["peft" if is_adapter else "merged"]
@@ -140,7 +143,9 @@ class Card:
 
     def _python(self, export: Export) -> Iterator[str]:
         source, is_adapter = self.source, export.format == "peft"
-        auto = "AutoModelForImageTextToText" if self.sees_images else "AutoModelForCausalLM"
+        auto = (
+            "AutoModelForImageTextToText" if self.template.sees_images else "AutoModelForCausalLM"
+        )
         place = repr(self._base if is_adapter else ".")
         place += f", revision={source.commit!r}" if is_adapter and source.commit else ""
         place += ", trust_remote_code=True" if source.trusted else ""
@@ -155,7 +160,7 @@ class Card:
             yield "model = PeftModel.from_pretrained(model, '.')"
         if is_adapter and TEMPLATE_FILE in export.files:
             yield f"tokenizer.chat_template = open({TEMPLATE_FILE!r}, encoding='utf-8').read()"
-        if self.is_chat:
+        if TEMPLATE_FILE in export.files or self.template.tokenizer.chat_template:
             thinking = self.config.thinking
             yield "messages = ["
             if self.system:
@@ -167,7 +172,8 @@ class Card:
         else:
             yield "inputs = tokenizer('Hello', return_tensors='pt')"
         most = self.config.train.max_completion_tokens
-        yield f"output = model.generate(**inputs, do_sample=False, max_new_tokens={most})"
+        yield f"ending = {{'max_new_tokens': {most}, 'eos_token_id': {[*self.template.stop_ids]}}}"
+        yield "output = model.generate(**inputs, **ending, do_sample=False)"
         yield "reply = output[0, inputs['input_ids'].shape[1] :]"
         yield "print(tokenizer.decode(reply, skip_special_tokens=True))"
 
