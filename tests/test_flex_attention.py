@@ -108,7 +108,7 @@ def test_the_sampler_rounds_keys_where_the_learner_does(runnable, model_folder, 
     decoding.add([Joining([], 1)], max_tokens=2)
     for token in (5, 6):
         decoding.step([token])
-    keys = decoding._batch.advance([7]).row_cache[:, 0, 0, :, :2]
+    keys = decoding._batch.advance([7]).row_cache[0][:, 0, :, :2]
     assert torch.equal(keys, keys.bfloat16().float()) == (kernel == "flex")
 
 

@@ -142,7 +142,8 @@ def test_one_long_prompt_does_not_widen_the_cache_of_every_other(tiny, monkeypat
     sizes, advance = [], ReplyBatch.advance
 
     def measured(batch, tokens):
-        sizes.append(sum(c.shape[2] * c.shape[4] for c in (batch._prompt_cache, batch._row_cache)))
+        tables = (batch._prompt_cache.table, batch._row_cache.table)
+        sizes.append(sum(table.shape[2] * table.shape[4] for table in tables))
         return advance(batch, tokens)
 
     monkeypatch.setattr(ReplyBatch, "advance", measured)

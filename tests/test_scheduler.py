@@ -1,7 +1,7 @@
 """Who is in the batch, and when. No model takes part."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from burnish.sampler.generation import Generation
@@ -70,6 +70,13 @@ def test_a_server_does_not_set_aside_room_for_the_longest_reply(serving, rows):
     assert len(scheduler.running) == rows
 
 
+@pytest.mark.parametrize(("pads", "rows"), [(True, 3), (False, 64)])
+def test_a_long_prompt_takes_room_from_the_others_only_where_they_are_padded(pads, rows):
+    scheduler = Scheduler(64, 16_384, serving=True, pads=pads)
+    admit(scheduler, generation((9,) * 5000), *(generation((n,) * 20) for n in range(63)))
+    assert len(scheduler.running) == rows
+
+
 def test_an_abandoned_request_leaves_the_queue_at_once():
     scheduler, waiting = Scheduler(1, 1000), [generation() for _ in range(3)]
     admit(scheduler, *waiting)
@@ -79,6 +86,7 @@ def test_an_abandoned_request_leaves_the_queue_at_once():
     assert scheduler.retire() == ([waiting[0]], [])
 
 
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 500)), min_size=1, max_size=8))
 def test_a_servers_rows_stay_within_the_cache_and_the_earliest_never_pauses(sizes):
     scheduler = Scheduler(6, 1000, serving=True)

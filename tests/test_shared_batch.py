@@ -186,10 +186,11 @@ def test_settings_that_would_fail_a_step_are_refused(tiny, wrong):
     assert isinstance(refusal, ValueError) and len(sample.tokens) == 2
 
 
-@pytest.mark.parametrize("name", [TUNED, "gpt2"])
-def test_a_reply_that_pauses_for_room_goes_on_as_it_would_have(load, name, monkeypatch):
+@pytest.mark.parametrize("model", [(TUNED,), (TUNED, "native"), ("gpt2",)], ids=str)
+def test_a_reply_that_pauses_for_room_goes_on_as_it_would_have(load, model, monkeypatch):
+    monkeypatch.setattr("burnish.model.reply_batch._RESERVED_TOKENS", 4)
     monkeypatch.setattr("burnish.sampler.scheduler._HEADROOM", 4)
-    loaded = load(name)
+    loaded = load(*model)
     sampling, adapters = Sampling(1.0, 24, 24, (END,)), unlike_adapters(loaded)
     requests = [Request((5, 6, 7), sampling, n, one) for n, one in enumerate(adapters)]
     sampler = LocalSampler(loaded.model, loaded.compute(cache=60), serving=True)

@@ -27,6 +27,7 @@ class Decoding(Protocol):
 
     reads_tokens: bool  # on the host, so that nothing is gained by queuing steps
     mixes_adapters: bool  # if not, all the rows in the batch must have the same one
+    pads: bool  # so that every prompt, and every reply, takes the room of the longest
 
     def prefill(
         self,

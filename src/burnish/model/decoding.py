@@ -7,6 +7,7 @@ from torch import Tensor
 
 from burnish.forest import Forest
 from burnish.model.backend import Joining
+from burnish.model.caches import PaddedCache, RaggedCache
 from burnish.model.decoder import Decoder
 from burnish.model.forest_pass import ForestPass, Pool
 from burnish.model.lora import Adapter
@@ -25,8 +26,9 @@ class TunedDecoding:
 
     def __init__(self, decoder: Decoder, trunk: Trunk) -> None:
         self._decoder, self._pool, self._trunk = decoder, Pool(decoder), trunk
-        self._batch = ReplyBatch(decoder.shape, decoder.device)
         self._base, self._step = decoder.fuse(None), _step_of(decoder)
+        self.pads = not isinstance(self._step, NativeStep)
+        self._batch = self._empty_batch()
         self._fused: WeakKeyDictionary[Adapter, FusedAdapter] = WeakKeyDictionary()
 
     def prefill(
@@ -67,7 +69,7 @@ class TunedDecoding:
         if rows:
             self._batch.keep(rows)
         else:  # gives the memory back, for the learner
-            self._batch = ReplyBatch(self._decoder.shape, self._decoder.device)
+            self._batch = self._empty_batch()
 
     def read(self, ids: Ids, adapter: Adapter | None, budget: int) -> Iterator[Tensor]:
         forest, nodes, pool = Forest.of([ids]), range(len(ids)), Pool(self._decoder)
@@ -80,6 +82,10 @@ class TunedDecoding:
 
     def forget(self, adapter: Adapter) -> None:
         self._fused.pop(adapter, None)
+
+    def _empty_batch(self) -> ReplyBatch:
+        cache = PaddedCache if self.pads else RaggedCache
+        return ReplyBatch(self._decoder.shape, self._decoder.device, cache)
 
     def _fuse(self, adapter: Adapter | None) -> FusedAdapter:
         if adapter is None:

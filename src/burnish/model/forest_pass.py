@@ -9,9 +9,9 @@ from torch import Tensor
 
 from burnish.forest import Forest
 from burnish.model.attention import AttendBack, Attended
+from burnish.model.caches import fitted
 from burnish.model.decoder import Decoder, Keep
 from burnish.model.low_rank import FusedAdapter, Mixture
-from burnish.model.reply_batch import fitted
 
 
 class Pool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from burnish.model.architecture import Architecture
+from burnish.model.caches import Cache
 from burnish.model.low_rank import FusedAdapter, Mixture
 
 _RESERVED_TOKENS = 128
@@ -31,8 +32,8 @@ class Places:
     """Where each row's new token finds what came before it."""
 
     shape: Architecture
-    prompt_cache: Tensor  # both are [layer, keys or values, prompt or row, head, token, width]
-    row_cache: Tensor
+    prompt_cache: Cache
+    row_cache: Cache
     rows: list[tuple[int, int, int]]  # its prompt's index and length, and its own tokens so far
     nodes: list[int]  # the same for rows that have written the same reply, which go as one
     firsts: list[int]  # each node's first row
@@ -44,18 +45,11 @@ class Places:
 
 
 class ReplyBatch:
-    """Holds float32, because a matrix product in bfloat16 would round the attention scores.
-
-    Unused cells are zero: padding is read with a weight of zero, which would not hide a NaN.
-    """
-
-    def __init__(self, shape: Architecture, device: torch.device) -> None:
-        self._shape, self._device = shape, device
+    def __init__(self, shape: Architecture, device: torch.device, cache: type[Cache]) -> None:
+        self._shape = shape
         self._prompts: list[_Prompt] = []
         self._rows: list[_Row] = []
-        empty = (shape.layers, 2, 0, shape.kv_heads, 0, shape.head_width)
-        self._prompt_cache = torch.zeros(empty, device=device)
-        self._row_cache = torch.zeros(empty, device=device)
+        self._prompt_cache, self._row_cache = cache(shape, device), cache(shape, device)
 
     def add(
         self,
@@ -65,25 +59,25 @@ class ReplyBatch:
     ) -> None:
         """`pool` is a `Pool`'s table. A group is (slots, rows, adapter)."""
         lengths = [prompt.length for prompt in self._prompts] + [len(group[0]) for group in groups]
-        self._prompt_cache = fitted(self._prompt_cache, {2: len(lengths), 4: max(1, *lengths)})
+        self._prompt_cache.fit(lengths)
         for slots, rows, adapter in groups:
-            place = self._prompt_cache[:, :, len(self._prompts), :, : len(slots)]
+            place = self._prompt_cache[len(self._prompts)][..., : len(slots), :]
             place.copy_(pool[:, list(slots)].unflatten(2, (2, -1)).movedim(1, 3))
             self._prompts.append(_Prompt(len(slots), adapter))
             self._rows += [_Row(self._prompts[-1]) for _ in range(rows)]
         # Growing is a copy, so short replies get all their room at once.
-        room = max(min(max_tokens, _RESERVED_TOKENS), *(row.length for row in self._rows))
-        self._row_cache = fitted(self._row_cache, {2: len(self._rows), 4: room})
+        room = min(max_tokens, _RESERVED_TOKENS)
+        self._row_cache.fit([max(room, row.length) for row in self._rows])
 
     def keep(self, rows: Sequence[int]) -> None:
-        _keep(self._row_cache, rows, [row.length for row in self._rows])
+        self._row_cache.keep(rows, [row.length for row in self._rows])
         self._rows = [self._rows[row] for row in rows]
         in_use, prompts = {row.prompt for row in self._rows}, list(range(len(self._prompts)))
         for index in reversed(range(len(prompts))):
             if self._prompts[index] not in in_use:
                 prompts[index] = prompts[-1]
                 prompts.pop()
-        _keep(self._prompt_cache, prompts, [prompt.length for prompt in self._prompts])
+        self._prompt_cache.keep(prompts, [prompt.length for prompt in self._prompts])
         self._prompts = [self._prompts[index] for index in prompts]
 
     def advance(self, tokens: Sequence[int]) -> Places:
@@ -94,8 +88,7 @@ class ReplyBatch:
             by_adapter.setdefault(row.prompt.adapter, []).append((index, row, token))
         for index, row, token in chain.from_iterable(by_adapter.values()):
             row.node, _ = firsts.setdefault((row.prompt, row.node, token), (len(firsts), index))
-        longest = max(row.length for row in self._rows)
-        self._row_cache = fitted(self._row_cache, {2: len(self._rows), 4: longest + 1})
+        self._row_cache.fit([row.length + 1 for row in self._rows])
         index_of = {prompt: index for index, prompt in enumerate(self._prompts)}
         rows = [(index_of[row.prompt], row.prompt.length, row.length) for row in self._rows]
         for row in self._rows:
@@ -104,28 +97,3 @@ class ReplyBatch:
         adapters = Mixture([self._rows[index].prompt.adapter for index in leaders])
         caches = (self._prompt_cache, self._row_cache)
         return Places(self._shape, *caches, rows, nodes, leaders, adapters)
-
-
-def _keep(cache: Tensor, entries: Sequence[int], lengths: Sequence[int]) -> None:
-    """Moves these entries to the front, and leaves nothing of the others."""
-    for new, old in enumerate(entries):
-        if old != new and (length := max(lengths[old], lengths[new])):
-            cache[:, :, new, :, :length] = cache[:, :, old, :, :length]
-    if vacated := lengths[len(entries) :]:
-        cache[:, :, len(entries) : len(lengths), :, : max(vacated)].zero_()
-
-
-def fitted(buffer: Tensor, needed: dict[int, int]) -> Tensor:
-    """The buffer if it has the needed sizes. Otherwise a copy, with room to spare where it grew.
-
-    The copy's other dimensions shrink to their need, or one long prompt would widen every row.
-    """
-    shape = list(buffer.shape)
-    if all(size <= shape[dimension] for dimension, size in needed.items()):
-        return buffer
-    for dimension, size in needed.items():
-        shape[dimension] = max(size, shape[dimension] * 5 // 4) if size > shape[dimension] else size
-    copy = buffer.new_zeros(shape)
-    kept = tuple(map(slice, map(min, shape, buffer.shape)))
-    copy[kept] = buffer[kept]
-    return copy

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from burnish.model.attention import Attended
+from burnish.model.caches import PaddedCache
 from burnish.model.decoder import Decoder
 from burnish.model.reply_batch import Places
 from burnish.model.transfer import upload
@@ -23,7 +24,7 @@ class TorchStep:
     decoder: Decoder
 
     def __call__(self, tokens: Tensor, positions: Tensor, places: Places) -> Tensor:
-        attention = _Attention(places)
+        attention = _Attention(places, tokens.device)
         nodes, firsts = upload(places.nodes, tokens.device), upload(places.firsts, tokens.device)
         are_rows = places.nodes_are_rows
 
@@ -39,18 +40,20 @@ class TorchStep:
 class _Attention:
     """Rows that share a prompt read it together."""
 
-    def __init__(self, places: Places) -> None:
-        shape, rows, device = places.shape, places.rows, places.row_cache.device
+    def __init__(self, places: Places, device: torch.device) -> None:
+        assert isinstance(places.prompt_cache, PaddedCache)
+        assert isinstance(places.row_cache, PaddedCache)
+        shape, rows, replies = places.shape, places.rows, places.row_cache.table
         prompts, prompt_span, longest = map(max, zip(*rows, strict=True))
-        self._shape, self._whole_row_cache = shape, places.row_cache
+        self._shape, self._whole_row_cache = shape, replies
         self._spans = [max(1, prompt_span), longest + 1]
-        self._prompt_cache = places.prompt_cache[:, :, : prompts + 1, :, : self._spans[0]]
-        self._row_cache = places.row_cache[:, :, : len(rows), :, : self._spans[1]]
-        self._grid = _Grid(places)
+        self._prompt_cache = places.prompt_cache.table[:, :, : prompts + 1, :, : self._spans[0]]
+        self._row_cache = replies[:, :, : len(rows), :, : self._spans[1]]
+        self._grid = _Grid(places, device)
         _, before, own = upload(rows, device).T
         self._masks = {w: _mask(before, own, self._spans, w) for w in set(shape.windows)}
         lanes = torch.arange(len(rows) * shape.kv_heads, device=device).view(len(rows), -1)
-        self._next_cells = (lanes * places.row_cache.shape[4] + own[:, None]).flatten()
+        self._next_cells = (lanes * replies.shape[4] + own[:, None]).flatten()
 
     def __call__(self, layer: int, heads: Tensor) -> Tensor:
         shape, grid = self._shape, self._grid
@@ -71,8 +74,8 @@ class _Attention:
 class _Grid:
     """Converts [row, head, query, n] to and from [prompt, head, its rows' queries, n]."""
 
-    def __init__(self, places: Places) -> None:
-        shape, device = places.shape, places.row_cache.device
+    def __init__(self, places: Places, device: torch.device) -> None:
+        shape = places.shape
         taken: Counter[int] = Counter()
         seated = []
         for index, _, _ in places.rows:

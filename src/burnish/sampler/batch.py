@@ -26,7 +26,9 @@ class Batch:
         self._model, self._compute, self._serving = model, compute, serving
         self.decoding = model.decoding(kept_tokens)
         limits = (compute.max_sequences, compute.cache_tokens)
-        self.scheduler = Scheduler(*limits, serving, self.decoding.mixes_adapters)
+        self.scheduler = Scheduler(
+            *limits, serving, self.decoding.mixes_adapters, self.decoding.pads
+        )
         self._prefixes = PrefixCache(compute.cache_tokens)
         self._with_prefixes: dict[Hashable, weakref.ref[Adapter]] = {}
         self._admitted: deque[Admitted] = deque()  # but not running yet

@@ -40,9 +40,10 @@ class Scheduler:
         cache_tokens: int,
         serving: bool = False,
         mixes_adapters: bool = True,
+        pads: bool = True,
     ) -> None:
         self._max_sequences, self._cache_tokens = max_sequences, cache_tokens
-        self._serving, self._mixes_adapters = serving, mixes_adapters
+        self._serving, self._mixes_adapters, self._pads = serving, mixes_adapters, pads
         self._waited = 0
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
@@ -108,8 +109,9 @@ class Scheduler:
         is_mixed = batch[-1].request.adapter is not batch[0].request.adapter
         if len(batch) > self._max_sequences or (is_mixed and not self._mixes_adapters):
             return False
-        # Prompts and replies are each padded to the longest.
-        copies = len({one.prompt_copy for one in batch})
-        prompts = copies * max(len(one.context) for one in batch)
-        replies = len(batch) * max(one.row_length(ahead) for one in batch)
-        return prompts + replies <= self._cache_tokens
+        prompts = list({one.prompt_copy: len(one.context) for one in batch}.values())
+        replies = [one.row_length(ahead) for one in batch]
+        return self._room(prompts) + self._room(replies) <= self._cache_tokens
+
+    def _room(self, lengths: list[int]) -> int:
+        return len(lengths) * max(lengths) if self._pads else sum(lengths)

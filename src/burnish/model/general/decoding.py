@@ -27,7 +27,7 @@ class _Unread(NamedTuple):
 class UncachedDecoding:
     """Reads every row anew for each token: for a model whose cache cannot be shared by rows."""
 
-    reads_tokens = mixes_adapters = True
+    reads_tokens = mixes_adapters = pads = True
 
     def __init__(self, network: Network, adapting: Adapting) -> None:
         self._network, self._adapting = network, adapting

@@ -26,17 +26,16 @@ typedef struct {
 } Factors;
 
 typedef struct {
-    float *at;  // [layer, keys or values, prompt or row, head, token, width]
-    Size layer, values, entry, head;
+    float *at;  // [layer, keys or values, head, token, width]
+    Size room, length;
 } Cache;
 
 typedef struct {
-    int64_t prompt, prompt_length, length;
-    int64_t node, is_first;  // rows that have written the same tokens are computed as one node
+    Cache prompt, reply;
+    Size node, is_first;  // rows that have written the same tokens are computed as one node
 } Row;
 
 typedef struct {
-    Cache prompts, replies;
     const Row *rows;
     Size count, kv_heads, group, width;
 } Batch;

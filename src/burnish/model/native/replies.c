@@ -49,8 +49,9 @@ static void read_keys(Softmax s, const float *keys, const float *values, Size fi
     }
 }
 
-INLINE float *entry(const Cache *cache, Size layer, Size index, Size head) {
-    return cache->at + layer * cache->layer + index * cache->entry + head * cache->head;
+INLINE float *entry(Cache cache, const Batch *batch, Size layer, int is_values, Size head) {
+    const Size lane = (2 * layer + is_values) * batch->kv_heads + head;
+    return cache.at + lane * cache.room * batch->width;
 }
 
 void attend_replies(float *mixed, const float *heads, const Batch *batch, Size layer, Size window) {
@@ -62,11 +63,12 @@ void attend_replies(float *mixed, const float *heads, const Batch *batch, Size l
             Row row = batch->rows[index];
             const float *fresh = heads + row.node * (group + 2) * kv_heads * width;
             const float *key = fresh + (group * kv_heads + head) * width;
-            const float *prompt = entry(&batch->prompts, layer, row.prompt, head);
-            float *keys = entry(&batch->replies, layer, index, head),
-                  *values = keys + batch->replies.values;
-            memcpy(keys + row.length * width, key, width * sizeof(float));
-            memcpy(values + row.length * width, key + kv_heads * width, width * sizeof(float));
+            const float *prompt = entry(row.prompt, batch, layer, 0, head);
+            float *keys = entry(row.reply, batch, layer, 0, head),
+                  *values = entry(row.reply, batch, layer, 1, head);
+            const Size before = row.prompt.length, own = row.reply.length;
+            memcpy(keys + own * width, key, width * sizeof(float));
+            memcpy(values + own * width, key + kv_heads * width, width * sizeof(float));
             if (!row.is_first) continue;
 
             float peaks[group], totals[group],
@@ -74,11 +76,10 @@ void attend_replies(float *mixed, const float *heads, const Batch *batch, Size l
             for (Size query = 0; query < group; query++) peaks[query] = -1e30f, totals[query] = 0;
             memset(sums, 0, group * width * sizeof(float));
             Softmax softmax = {fresh + head * group * width, sums, peaks, totals, group, width};
-            Size oldest = window ? row.prompt_length + row.length + 1 - window : 0;
-            read_keys(softmax, prompt, prompt + batch->prompts.values, most(0, oldest),
-                      row.prompt_length, prompt != last_prompt);
-            read_keys(softmax, keys, values, most(0, oldest - row.prompt_length), row.length + 1,
-                      1);
+            Size oldest = window ? before + own + 1 - window : 0;
+            read_keys(softmax, prompt, entry(row.prompt, batch, layer, 1, head), most(0, oldest),
+                      before, prompt != last_prompt);
+            read_keys(softmax, keys, values, most(0, oldest - before), own + 1, 1);
             for (Size query = 0; query < group; query++)
                 for (Size i = 0; i < width; i++) sums[query * width + i] /= totals[query];
             last_prompt = prompt;

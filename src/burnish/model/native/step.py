@@ -49,15 +49,9 @@ class NativeStep:
             struct.window = window or 0
 
     def __call__(self, tokens: Tensor, positions: Tensor, places: Places) -> Tensor:
-        decoder, shape, firsts = self._decoder, places.shape, set(places.firsts)
-        table = enumerate(zip(places.rows, places.nodes, strict=True))
-        rows = torch.tensor([(*row, node, index in firsts) for index, (row, node) in table])
-        caches = (places.prompt_cache, places.row_cache)
-        batch = structs.Batch(
-            *(structs.Cache(structs.address(cache), *cache.stride()[:4]) for cache in caches),
-            *(structs.address(rows), len(rows)),
-            *(shape.kv_heads, shape.heads // shape.kv_heads, shape.head_width),
-        )
+        decoder, shape, rows = self._decoder, places.shape, _rows(places)
+        heads = (shape.kv_heads, shape.heads // shape.kv_heads, shape.head_width)
+        batch = structs.Batch(structs.address(rows), len(rows), *heads)
         stretches = places.adapters.stretches
         adapters, widest = (structs.Adapter * len(stretches))(), self._widest
         for index, (nodes, adapter) in enumerate(stretches):
@@ -74,3 +68,17 @@ class NativeStep:
         if adapter not in self._tables:
             self._tables[adapter] = _Table.of(adapter)
         return self._tables[adapter]
+
+
+def _rows(places: Places) -> Tensor:
+    """As kernels.h declares a `Row`."""
+
+    def cache(entry: Tensor, length: int) -> tuple[int, int, int]:
+        assert entry.is_contiguous() and length <= entry.shape[3]
+        return structs.address(entry) or 0, entry.shape[3], length
+
+    firsts, rows = set(places.firsts), []
+    for index, (prompt, before, own) in enumerate(places.rows):
+        caches = (*cache(places.prompt_cache[prompt], before), *cache(places.row_cache[index], own))
+        rows.append((*caches, places.nodes[index], index in firsts))
+    return torch.tensor(rows)

@@ -37,16 +37,8 @@ class Adapter(Structure):
     _fields_ = _fields(c_void_p, "factors") + _fields(c_int64, "start stop")
 
 
-class Cache(Structure):
-    _fields_ = _fields(c_void_p, "at") + _fields(c_int64, "layer values entry head")
-
-
 class Batch(Structure):
-    _fields_ = (
-        *_fields(Cache, "prompts replies"),
-        *_fields(c_void_p, "rows"),
-        *_fields(c_int64, "count kv_heads group width"),
-    )
+    _fields_ = _fields(c_void_p, "rows") + _fields(c_int64, "count kv_heads group width")
 
 
 class Block(Structure):
