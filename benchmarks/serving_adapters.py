@@ -25,6 +25,7 @@ import psutil
 from serving import by_clients, words
 
 RANK, PROMPTS_AN_ADAPTER, READINGS = 16, 8, 8
+CACHE_TOKENS, FILLING_WORDS = 16_384, 64  # the first is the prefix cache's bound on a CPU
 Asked = tuple[str, str, int]  # adapter, prompt, reply tokens
 
 
@@ -73,8 +74,8 @@ class Trial:
         self._random = random.Random(0)
         self.requests, self.errors = 0, []
 
-    def prompt(self) -> str:
-        return f"Write about {words(5, self._random)}."
+    def prompt(self, size: int) -> str:
+        return f"Write about {words(size, self._random)}."
 
     async def replies(self, asked: Sequence[Asked], clients: int) -> tuple[list, float]:
         """Each reply's ids, or None, and the tokens a second."""
@@ -85,7 +86,7 @@ class Trial:
         return found, sum(len(one or ()) for one in found) / seconds
 
     async def equality(self, tokens: int) -> None:
-        prompts = [self.prompt() for _ in range(PROMPTS_AN_ADAPTER)]
+        prompts = [self.prompt(5) for _ in range(PROMPTS_AN_ADAPTER)]
         asked = [(name, prompt, tokens) for prompt in prompts for name in self._names]
         alone, _ = await self.replies(asked, clients=1)
         # Shuffled, so that adapters meet in every order, and join batches that are under way.
@@ -108,16 +109,20 @@ class Trial:
         print(f"Ratio: {sum(speeds[len(self._names)]) / sum(speeds[1]):.0%}")
 
     async def memory(self, server: psutil.Process, requests: int, tokens: int) -> None:
-        """No prompt is repeated, so the prefix cache fills and then turns over."""
+        """The prefix cache grows to its bound first. New prompts then keep turning it over."""
+        before = server.memory_info().rss
+        filling = self._new(self._names, CACHE_TOKENS // FILLING_WORDS, 1, FILLING_WORDS)
+        await self.replies(filling, len(self._names))
         readings = [server.memory_info().rss]
+        print(f"Server's MB as its cache fills: {before / 1e6:.0f} to {readings[0] / 1e6:.0f}")
         for _ in range(READINGS):
             await self.replies(self._new(self._names, requests // READINGS, tokens), self._clients)
             readings.append(server.memory_info().rss)
         listed = ", ".join(f"{one / 1e6:.0f}" for one in readings)
-        print(f"Server's memory in MB, every {requests // READINGS} requests: {listed}")
+        print(f"Server's MB from then on, every {requests // READINGS} requests: {listed}")
 
-    def _new(self, names: Sequence[str], count: int, tokens: int) -> list[Asked]:
-        return [(names[place % len(names)], self.prompt(), tokens) for place in range(count)]
+    def _new(self, names: Sequence[str], count: int, tokens: int, size: int = 3) -> list[Asked]:
+        return [(names[place % len(names)], self.prompt(size), tokens) for place in range(count)]
 
     async def _ask(self, name: str, prompt: str, tokens: int) -> tuple[int, ...]:
         answer = await self._client.chat.completions.create(
@@ -135,7 +140,7 @@ async def measure(url: str, pid: int, names: Sequence[str], asked: argparse.Name
         trial = Trial(client, names, asked.clients)
         await trial.equality(tokens=16)
         await trial.throughput(tokens=32, rounds=asked.rounds)
-        await trial.memory(psutil.Process(pid), asked.requests, tokens=4)
+        await trial.memory(psutil.Process(pid), asked.requests, tokens=2)
     print(f"Errors: {len(trial.errors)} of {trial.requests} requests", *trial.errors[:3], sep="\n")
     return len(trial.errors)
 

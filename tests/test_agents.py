@@ -19,8 +19,7 @@ from test_train import train
 from test_workers import is_gone, play, write
 from tiny import save_model
 
-from burnish import InputError, Reward, Task
-from burnish.envs.agents.endpoint import open_endpoint
+from burnish import InputError, Reward, Task, open_endpoint
 from burnish.envs.agents.settings import warn_once
 from burnish.envs.episode import Fault
 from burnish.envs.host import LocalHost
@@ -459,7 +458,7 @@ async with open_endpoint(policy) as endpoint:
 """
 POSTING = """
 import http.client, json
-from burnish.envs.agents.endpoint import open_endpoint
+from burnish import open_endpoint
 
 def post(endpoint):
     connection = http.client.HTTPConnection(endpoint.base_url.split("/")[2])

@@ -233,12 +233,12 @@ def test_a_tokenizer_that_cannot_be_described_is_refused(tmp_path, cause):
     ("name", "changes", "cause"),
     [
         ("gpt2", {}, r"not a plain Llama.*\(gpt2\)"),
-        ("qwen3-biases-window", {}, "ignore its attention_bias"),
-        ("qwen2", ARCHITECTURES["llama3"][1], "ignore its llama3 rope"),
+        ("qwen3-biases-window", {}, "implement its attention_bias"),
+        ("qwen2", ARCHITECTURES["llama3"][1], "implement its llama3 rope"),
         (
             "qwen3",
             rope("yarn", factor=4.0, original_max_position_embeddings=128, beta_fast=8),
-            "ignore its YaRN setting beta_fast",
+            "implement its YaRN setting beta_fast",
         ),
     ],
 )

@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 
 import burnish
 from burnish import BurnishError, InputError
-from burnish.api import predicting
-from burnish.api.prediction_file import PredictionFile
+from burnish.api.prediction import answering
+from burnish.api.prediction.output import PredictionFile
+from burnish.api.trained import Trained
 from burnish.cli.main import app
 from burnish.runs.locks import try_lock
 from burnish.sampler.engine import LocalSampler
@@ -57,7 +58,7 @@ def records(path=OUT):
 
 
 def test_replies_are_pefts_in_the_inputs_order(reference, tiny, monkeypatch):
-    monkeypatch.setattr(predicting, "ROWS_AT_ONCE", 5)
+    monkeypatch.setattr(answering, "ROWS_AT_ONCE", 5)
     result = predict()
     for number, (text, record) in enumerate(zip(INPUTS, records(), strict=True), 1):
         ids = torch.tensor([tiny.template.prompt([{"role": "user", "content": text}]).ids])
@@ -76,7 +77,7 @@ def test_replies_are_pefts_in_the_inputs_order(reference, tiny, monkeypatch):
 
 
 def test_rows_are_batched_but_never_all_held(reference, monkeypatch, requests):
-    monkeypatch.setattr(predicting, "ROWS_AT_ONCE", 5)
+    monkeypatch.setattr(answering, "ROWS_AT_ONCE", 5)
     ahead, append = [], PredictionFile.append
     monkeypatch.setattr(
         PredictionFile,
@@ -101,7 +102,7 @@ def test_it_resumes_from_wherever_a_kill_left_the_file(reference, requests, whol
 
 
 def test_ctrl_c_keeps_what_is_written_and_a_finished_file_needs_no_model(reference, monkeypatch):
-    monkeypatch.setattr(predicting, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(answering, "ROWS_AT_ONCE", 2)
     append = PredictionFile.append
 
     def interrupting(self, fields):
@@ -113,7 +114,7 @@ def test_ctrl_c_keeps_what_is_written_and_a_finished_file_needs_no_model(referen
     with pytest.raises(KeyboardInterrupt):
         predict()
     assert 4 <= predict().resumed < 12
-    monkeypatch.delattr(predicting.Trained, "player")
+    monkeypatch.delattr(Trained, "player")
     assert (predict().resumed, len(records())) == (12, 12)
 
 
@@ -145,6 +146,15 @@ def test_a_file_of_the_users_is_left_alone(reference, theirs):
     with pytest.raises(InputError, match="not a prediction"):
         predict()
     assert OUT.read_bytes() == theirs
+
+
+def test_a_record_is_strict_json_and_holds_no_secret(project, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", secret := "hunter2-hunter2-hunter2")
+    with PredictionFile.open(OUT, "a-b-c") as out:
+        out.append({"input": secret, "tool_calls": [{"arguments": {"x": float("nan")}}]})
+    (record,) = records()
+    assert record["input"] == "[SHOP_API_KEY]"
+    assert record["tool_calls"] == [{"arguments": {"x": "NaN"}}]
 
 
 def test_a_second_command_on_the_same_output_is_refused(reference):

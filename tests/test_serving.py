@@ -388,12 +388,15 @@ def test_a_field_that_cannot_act_is_refused_by_name(server, fields, param):
     assert refused(400, server.post, route, model="a0", **body | fields).param == param
 
 
-def test_neutral_values_and_half_characters_are_accepted(server):
+def test_neutral_values_and_half_characters_are_accepted(server, tiny):
     neutral = {"presence_penalty": 0, "logit_bias": {}, "user": "me", "stop": None, "max_tokens": 1}
     assert server.chat("a0", **neutral).choices[0].message.role == "assistant"
-    body = json.dumps({"model": "a0", "prompt": "\ud83d", "stop": "\ud83d"})
+    chat = [{"role": "user", "content": "\ud83d, \U0001f600"}]
+    fields = {"tools": [{"name": "\ud83d"}], "max_tokens": 1, "return_token_ids": True}
+    body = json.dumps({"model": "a0", "messages": chat, **fields})
     headers = {"content-type": "application/json"}
-    assert server.http.post("/v1/completions", content=body, headers=headers).status_code < 500
+    answer = server.http.post("/v1/chat/completions", content=body, headers=headers).json()
+    assert "?, \U0001f600" in tiny.template.decode(answer["prompt_token_ids"])
 
 
 def test_bodies_that_are_not_json_or_too_large_are_refused(server):

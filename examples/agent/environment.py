@@ -6,8 +6,7 @@ import re
 from agent import solve
 from openai import OpenAI
 
-from burnish import Task
-from burnish.envs.agents.endpoint import open_endpoint
+from burnish import Task, open_endpoint
 
 
 class Sums:

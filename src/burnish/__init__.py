@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from burnish.api.serving import serve
     from burnish.api.training import train
     from burnish.checker.findings import CheckReport, Finding
+    from burnish.envs.agents.endpoint import Endpoint, open_endpoint
     from burnish.envs.data.dataset import read_tasks
     from burnish.envs.rewards.judge import judge
     from burnish.envs.rewards.maths import math_answer
@@ -36,6 +37,7 @@ __all__ = [
     "BurnishError",
     "Chat",
     "CheckReport",
+    "Endpoint",
     "Environment",
     "Finding",
     "InputError",
@@ -55,6 +57,7 @@ __all__ = [
     "judge",
     "list_runs",
     "math_answer",
+    "open_endpoint",
     "predict",
     "read_tasks",
     "serve",
@@ -67,6 +70,7 @@ __all__ = [
 # Imported on first use, because every environment worker imports this package.
 _MODULES = {
     "Chat": "api.chatting",
+    "Endpoint": "envs.agents.endpoint",
     "Finding": "checker.findings",
     "CheckReport": "checker.findings",
     "setup_environment": "api.scaffolding",
@@ -80,6 +84,7 @@ _MODULES = {
     "export": "api.exporting",
     "judge": "envs.rewards.judge",
     "math_answer": "envs.rewards.maths",
+    "open_endpoint": "envs.agents.endpoint",
     "predict": "api.predicting",
     "read_tasks": "envs.data.dataset",
     "serve": "api.serving",

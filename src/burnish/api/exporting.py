@@ -5,8 +5,11 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
+
+from jinja2 import TemplateError
 
 from burnish.api.trained import Trained
 from burnish.display.progress import showing_progress
@@ -175,14 +178,13 @@ class _Exporter:
         thinking, template = self._trained.config.thinking, self._template
         if thinking is None or not (self._trained.written or template.tokenizer.chat_template):
             return ""
-        plain = template.tokenizer.apply_chat_template(
-            [GREETING],
-            chat_template=self._trained.written,
-            add_generation_prompt=True,
-            enable_thinking=thinking,
-            tokenize=False,
-        )
-        return template.prompt([GREETING]).text.partition(plain)[2]
+        options = {"chat_template": self._trained.written, "enable_thinking": thinking}
+        with suppress(TemplateError, TypeError, ValueError):  # it may take only a message's parts
+            plain = template.tokenizer.apply_chat_template(
+                [GREETING], add_generation_prompt=True, tokenize=False, **options
+            )
+            return template.prompt([GREETING]).text.partition(plain)[2]
+        return ""
 
 
 def _by_tenths(say: Say) -> Callable[[float], None]:

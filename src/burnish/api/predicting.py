@@ -1,37 +1,27 @@
 """`burnish.predict`."""
 
-import asyncio
 import hashlib
 import os
 import sys
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from burnish.api.prediction_file import PredictionFile, job_id
-from burnish.api.prediction_rows import Asking, Row, Rows
+from burnish.api.prediction.answering import answer_all
+from burnish.api.prediction.output import PredictionFile, job_id
+from burnish.api.prediction.rows import Asking, Rows
 from burnish.api.trained import Trained, check_temperature
 from burnish.blocking import interruptible, run_blocking
 from burnish.display.progress import showing_progress
-from burnish.errors import BurnishError, InputError, Unscored
+from burnish.errors import BurnishError, InputError
 from burnish.redaction import protect, redact
-from burnish.runs.folder import Record
 from burnish.training.progress import Say
-from burnish.training.schedule import derive_seed
 
-if TYPE_CHECKING:
-    from burnish.training.rollouts import Player
-
-# Rows that are asked and not yet written: enough to keep a batch full behind one long reply.
-ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 200_000_000
 _PROGRESS_SECONDS = 5
-_NO_REPLY = dict.fromkeys(("output", "thinking", "tool_calls", "finish_reason"))
 
 
 class Predictions(BaseModel):
@@ -86,11 +76,10 @@ def predict(
 
     async def answer_the_rest() -> None:
         created = trained.manifest().get("created")  # some templates write the date
+        now = datetime.fromisoformat(created) if created else None
         with interruptible():
-            player = trained.player(
-                temperature, max_tokens, created and datetime.fromisoformat(created)
-            )
-        await _answer_all(player, rows.after(out.rows), seed or 0, out, _teller(out, rows, say))
+            player = trained.player(temperature, max_tokens, now)
+        await answer_all(player, rows.after(out.rows), seed or 0, out, _teller(out, rows, say))
 
     with (
         showing_progress(None if quiet else sys.stderr) as say,
@@ -155,55 +144,6 @@ def _identity(trained: Trained) -> list[object]:
     drawing = config.train.model_dump(mode="json", include={"stop_sequences", "structured_outputs"})
     habits = (trained.written, config.thinking, config.image_processor, config.compute.quantization)
     return [digests, drawing, *habits]
-
-
-async def _answer_all(
-    player: "Player", rows: Iterable[Row], seed: int, out: PredictionFile, tell: Callable[[], None]
-) -> None:
-    asked: deque[tuple[asyncio.Task[Record], int]] = deque()
-    held = 0
-
-    async def write_the_oldest() -> int:
-        answer, characters = asked[0]
-        out.append(await answer)
-        asked.popleft()
-        tell()
-        return characters
-
-    try:
-        for number, row in enumerate(rows, out.rows):
-            answer = asyncio.create_task(_answer(player, row, derive_seed(seed, number)))
-            asked.append((answer, row.characters))
-            held += asked[-1][1]
-            while len(asked) >= ROWS_AT_ONCE or held > _CHARACTERS_AT_ONCE:
-                held -= await write_the_oldest()
-        while asked:
-            await write_the_oldest()
-    finally:
-        for answer, _ in asked:
-            answer.cancel()
-        await asyncio.gather(*(answer for answer, _ in asked), return_exceptions=True)
-
-
-async def _answer(player: "Player", row: Row, seed: int) -> Record:
-    from burnish.training.rollouts import RecordingPolicy
-
-    record, policy = {"id": row.id, "input": row.input} | _NO_REPLY, RecordingPolicy(player, seed)
-    if isinstance(row.question, InputError):
-        return record | {"error": row.question.cause}
-    try:
-        reply = await policy.answer(row.question)
-    except Unscored as reason:
-        return record | {"error": str(reason)}
-    if policy.cap:
-        return record | {"error": f"The prompt fills {policy.cap}."}
-    return record | {
-        "output": reply.text,
-        "thinking": reply.thinking,
-        "tool_calls": [asdict(call) for call in reply.tool_calls],
-        "finish_reason": reply.finish_reason,
-        "error": None,
-    }
 
 
 def _teller(out: PredictionFile, rows: Rows, say: Say) -> Callable[[], None]:

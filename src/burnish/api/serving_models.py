@@ -1,6 +1,7 @@
 """Loads a server's base model, and the adapters and chat templates that go with it."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -51,7 +52,7 @@ class Models:
         return Served(name, root, trained.adapter(self.base), config, trained.system, template)
 
     def read(self, name: str, folder: Path) -> Served:
-        trained = Trained.find(folder)
+        trained = replace(Trained.find(folder), folder=folder)  # no other has been permitted
         check_belongs(trained, self._lineup.model)
         return self.trained(name, trained)
 

@@ -16,6 +16,7 @@ from burnish.runs.folder import ADAPTER_CONFIG, RunFolder, is_run_name
 
 T = TypeVar("T")
 
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _KEYS = [f"compute.{key}" for key in ("device", "dtype", "kernel", "backend", "quantization")]
 
 
@@ -68,15 +69,14 @@ def check_belongs(trained: Trained, model: str) -> None:
 
 def _is_model(given: str, revision: str | None) -> bool:
     """A bare word is a Hub id only with a revision, or a misspelt run would start a download."""
-    folder, (first, slash, rest) = Path(os.path.expanduser(given)), given.partition("/")  # noqa: PTH111
-    if is_run_name(first) and RunFolder.named(first).exists():
-        return False
-    if _is_folder(given):
+    first, slash, rest = given.partition("/")
+    starts_with_run = is_run_name(first) and RunFolder.named(first).exists()
+    if _is_folder(given) and (slash or not starts_with_run):
+        folder = Path(given).expanduser()
         return (folder / "config.json").is_file() and not (folder / ADAPTER_CONFIG).exists()
-    if not slash:
-        return bool(revision and given)
-    is_step = re.fullmatch(r"step-\d+", rest)
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", given)) and not (is_step or _is_folder(first))
+    if starts_with_run or _is_folder(first) or re.fullmatch(r"step-\d+", rest):
+        return False
+    return bool(_HUB_ID.fullmatch(given) and (slash or revision))
 
 
 def _is_folder(name: str) -> bool:

@@ -50,7 +50,7 @@ class GgufModel:
             )
         shape, rope = Architecture.read(source), read_config(source).rope_parameters
         for feature in _unread(shape, rope):
-            raise not_for_gguf(f"llama.cpp would ignore its {feature}", source.id)
+            raise not_for_gguf(f"llama.cpp does not implement its {feature}", source.id)
         return cls(shape, rope, GgufTokenizer.of(template, written, shape.vocabulary, source.id))
 
     @property

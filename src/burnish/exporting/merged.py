@@ -21,6 +21,7 @@ _COPIED = (
     *("chat_template.jinja", "chat_template.json", "*processor_config.json", "LICENSE*", "NOTICE*"),
 )
 _OWN_CODE = ("*.py", "*.model", "*.tiktoken")
+_PART_KEYS = {"model_type", "dtype", "torch_dtype"}
 _LOCAL_PATHS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
 
 
@@ -90,7 +91,7 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     parts = {
         key: _with_dtype(part, dtype)
         for key, part in config.items()
-        if key.endswith("_config") and isinstance(part, dict) and "model_type" in part
+        if key.endswith("_config") and isinstance(part, dict) and part.keys() & _PART_KEYS
     }
     older = {"torch_dtype": dtype} if "torch_dtype" in config else {}
     return _without_paths(config) | parts | older | {"dtype": dtype}

@@ -32,9 +32,9 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         error = {
-            "message": str(self).encode(errors="replace").decode(),  # it may quote half a character
+            "message": str(self),
             "type": _TYPES.get(self.status, kind),
-            "param": self.param and self.param.encode(errors="replace").decode(),
+            "param": self.param,
             "code": self.code,
         }
         return {"error": error}

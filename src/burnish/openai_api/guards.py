@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import json
+import re
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -11,6 +12,8 @@ from burnish.errors import shorten
 from burnish.openai_api.errors import ApiError
 
 MAX_BODY_BYTES = 32 * 2**20  # holds the largest image that Burnish reads, in base64
+
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def bearer_key(request: Request) -> str:
@@ -67,8 +70,16 @@ async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> Any:
             body += piece
             if len(body) > limit:
                 raise too_large
-        return json.loads(body)
+        return _parsed(body.decode("utf-8-sig"))
     except ClientDisconnect:
         raise ApiError(400, "The connection closed before the body was complete.") from None
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON: {shorten(error)}.") from None
+
+
+def _parsed(text: str) -> Any:
+    """JavaScript can cut a character in half. No tokenizer takes that, so it becomes "?"."""
+    value = json.loads(text)
+    if _SURROGATE.search(text):
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    return value

@@ -86,7 +86,7 @@ def event(chunk: Json) -> bytes:
 
 
 def encoded(value: Json) -> bytes:
-    """In ASCII: some clients end a line at U+2028, and UTF-8 cannot hold half a character."""
+    """In ASCII: some clients end a line at U+2028."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 

@@ -178,17 +178,17 @@ class TextChoice(Choice):
 
 
 def _is_prompt(given: Any) -> bool:
-    is_ids = isinstance(given, list) and all(type(one) is int for one in given)
+    is_ids = isinstance(given, list) and set(map(type, given)) <= {int}
     return is_ids or isinstance(given, str)
 
 
 def _ids(prompt: str | list[int], add_special_tokens: bool, limits: Limits) -> Ids:
     if isinstance(prompt, str):
         limits.check_text(len(prompt), "prompt")
-        tokenizer, text = limits.tokenizer, prompt.encode(errors="replace").decode()
-        begins = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+        tokenizer = limits.tokenizer
+        begins = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
         adds = add_special_tokens and not begins
-        prompt = list(tokenizer.encode(text, add_special_tokens=adds, verbose=False))
+        prompt = list(tokenizer.encode(prompt, add_special_tokens=adds, verbose=False))
     if not prompt:
         raise ApiError(400, "The prompt has no tokens.", param="prompt")
     return tuple(prompt)

@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.openai_api.errors import ApiError
 from burnish.openai_api.fields import GenerationRequest
-from burnish.sampler.grammar import vocabulary_of
+from burnish.sampler.grammar import Grammar, vocabulary_of
 from burnish.sampler.protocol import Request
 from burnish.serving.spelling import Speller
 from burnish.training.schedule import derive_seed
@@ -62,8 +62,8 @@ def with_controls(usual: Sampling, body: GenerationRequest, limits: Limits) -> S
     stop_ids = tuple(sorted({*(() if body.ignore_eos else usual.stop_ids), *body.stop_token_ids}))
     if body.min_tokens and len(stop_ids) >= limits.vocabulary:
         raise ApiError(400, "Every token is a stop token.", param="stop_token_ids")
-    if usual.grammar:
-        vocabulary_of(limits.tokenizer, stop_ids)  # here, so that no other reply waits for it
+    if usual.grammar:  # compiled here, so that the sampler finds it ready and no other reply waits
+        vocabulary_of(limits.tokenizer, stop_ids).matcher(Grammar.read(usual.grammar))
     return replace(
         usual,
         temperature=usual.temperature if body.temperature is None else body.temperature,

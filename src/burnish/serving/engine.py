@@ -37,7 +37,6 @@ class Engine:
         self._errands: deque[Callable[[], object]] = deque()  # for the sampler's thread
         self._deliveries: list[tuple[asyncio.Queue[Event], Event]] = []  # for the other
         self._http: asyncio.AbstractEventLoop | None = None
-        self._scoring = asyncio.Lock()  # one at a time, so that replies go on between them
 
     @contextmanager
     def sampling(
@@ -63,13 +62,8 @@ class Engine:
             self._send(cancel)
 
     def score(self, prompt: Ids, adapter: Adapter | None, likeliest: int) -> Awaitable[list[Token]]:
-        async def in_turn() -> list[Token]:
-            async with self._scoring:
-                await asyncio.sleep(0)
-                self._check_open()
-                return await self.sampler.score(prompt, adapter, likeliest)
-
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(in_turn(), self._loop))
+        scoring = self.sampler.score(prompt, adapter, likeliest)
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, self._loop))
 
     def forget(self, adapter: Adapter) -> None:
         self._send(partial(self.sampler.forget, adapter))

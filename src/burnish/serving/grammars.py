@@ -18,6 +18,7 @@ from burnish.training.sampling import for_evaluation
 from burnish.types import Schema, split_thinking
 
 _PROBE_NAME, _PROBE_ARGUMENTS = "Xk7tool", {"Xk7key": "value"}
+_QUOTED_GRAMMAR = " 1 | %llguidance"  # how its errors go on, in terms that no client wrote
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
@@ -81,4 +82,5 @@ def _checked(
     try:
         return Grammar.read(for_evaluation(config.updated(train=train), template).grammar or "")
     except InputError as error:
-        raise ApiError(400, error.cause.replace("structured_outputs", param), param=param) from None
+        cause = error.cause.replace("structured_outputs", param).partition(_QUOTED_GRAMMAR)[0]
+        raise ApiError(400, cause, param=param) from None

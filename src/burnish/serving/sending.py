@@ -57,6 +57,8 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, Unscored):  # its grammar has a dead end
         return ApiError(400, str(error).replace("structured_outputs", "its format"))
+    if isinstance(error, RecursionError):
+        return ApiError(400, "The request is nested too deeply.")
     if isinstance(error, BurnishError):
         return ApiError(500, error.cause)
     logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)

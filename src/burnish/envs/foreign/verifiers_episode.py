@@ -25,7 +25,7 @@ class Rollouts:
 
         self._environment, self._client_for = environment, client_for
         self.splits: dict[str, list[Task]] = {}
-        rubrics = {}  # several members may share one
+        rubrics: dict[int, Any] = {}  # several members may share one
         for member in _within(environment, "envs", "EnvGroup"):
             _check_environment(member, place)
             rubrics |= {id(one): one for one in _within(member.rubric, "rubrics", "RubricGroup")}

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import RunError
+from burnish.sampler.generation import Generation
 from burnish.sampler.guide import Guide
 from burnish.sampler.protocol import Request
 from burnish.sampler.remote import wire
 from burnish.sampler.remote.replica import Replica
 from burnish.sampler.remote.versions import Versions
-from burnish.sampler.scheduler import Generation
 from burnish.types import Sample, Token
 
 Ask = Callable[[Replica], Awaitable[list[wire.Drawn]]]

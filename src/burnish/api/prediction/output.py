@@ -63,6 +63,8 @@ class PredictionFile:
                 file.close()
 
     def append(self, fields: Record) -> None:
+        # A tool call's arguments may hold NaN, which JSON has only as text.
+        fields = json.loads(json.dumps(fields, default=str), parse_constant=str)
         record = {"job": self.job, "row": self.rows + 1} | fields
         with self._writing():
             self._file.write(dump_redacted(record))

@@ -101,7 +101,10 @@ def _row(reading: Reading, number: int, cells: dict[str, Any], asking: Asking) -
         error.where = place
         if "params" in error.cause + error.mend:  # they belong to a config
             error.cause = error.cause.replace(", which params.input names", "")
-            error.mend = f"Name the input with --input-column, from: {shorten(', '.join(cells))}."
+            error.mend = (
+                f"Name the input with --input-column, from: {shorten(', '.join(cells))}. "
+                "A table must start with its header."
+            )
         own_id = as_text(named.get("id", "")).strip() if named.get("id") is not None else ""
         return Row(own_id or default_id, None, error)
     return Row(task.id, without_image_data(task.input), question)
