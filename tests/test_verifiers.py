@@ -154,7 +154,6 @@ def test_the_reasoning_gym_environment_that_verifiers_ships(tmp_path):
 
 
 ONLY_GROUPS = "class Ranks(vf.Rubric):\n    async def score_group(self, states): ..."
-V1 = "Env = type('Env', (), {'__module__': 'verifiers.v1.env'})"  # importing the real one is slow
 
 
 @pytest.mark.parametrize(
@@ -165,7 +164,6 @@ V1 = "Env = type('Env', (), {'__module__': 'verifiers.v1.env'})"  # importing th
         ("object.__new__(vf.PythonEnv)", "", {}, "hosted service"),  # so it makes no client
         ("single(score_rollouts=False)", "", {}, "every reward would be 0"),
         ("vf.Rubric()", "", {}, "Return a verifiers.Environment"),
-        ("Env()", V1, {}, "verifiers.v1"),
         ("single()", "", {"output": "answr"}, "Did you mean 'answer'"),
     ],
 )

@@ -9,8 +9,9 @@ from typing import Any
 from burnish.envs.data.dataset import Dataset
 from burnish.envs.data.raw_text import unused_with_raw_text
 from burnish.envs.factory import Factory
-from burnish.envs.foreign import flash, verifiers
+from burnish.envs.foreign import flash
 from burnish.envs.foreign.trl import TrlRewards
+from burnish.envs.foreign.verifiers import classic, tasksets
 from burnish.envs.loaded import Contents, LoadedEnvironment, contents_of
 from burnish.envs.params import DATA_PARAMS, check_text_params
 from burnish.envs.single_turn import Scorer, SingleTurn
@@ -30,7 +31,8 @@ def from_code(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
         return _from_scorer(trl.score, trl.read, path, params, trl.warnings())
     reward: Any = getattr(module, "reward", None)
     if not _takes_two_arguments(reward):
-        verifiers.refuse_v1(*vars(module).values())
+        if tasksets.has_taskset(module):
+            return tasksets.from_taskset(module, params)
         raise InputError(
             f"{path.name} defines neither reward(task, reply) nor load_environment().",
             where=str(path),
@@ -48,13 +50,13 @@ def from_code(path: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
 def _from_factory(factory: Factory, params: Mapping[str, Any]) -> LoadedEnvironment:
     path = factory.path
     for_flash = flash.imports_flash(path)
-    if verifiers.imports_verifiers(path):
-        built = verifiers.built_by(factory, params)
-        if verifiers.is_verifiers(built):  # or else it only borrows, and gets all of its params
-            return verifiers.from_verifiers(built, factory, params)
+    if classic.imports_verifiers(path):
+        built = classic.built_by(factory, params)
+        if classic.is_verifiers(built):  # or else it only borrows, and gets all of its params
+            return classic.from_classic(built, factory, params)
     environment: Any = None if for_flash else factory.call(params)
-    if verifiers.is_verifiers(environment):  # another package built it
-        return verifiers.from_verifiers(environment, factory, params)
+    if classic.is_verifiers(environment):  # another package built it
+        return classic.from_classic(environment, factory, params)
     # Where only that call imported Flash's SDK, it is repeated with Flash's arguments.
     if for_flash or flash.is_flash(environment):
         arguments = flash.flash_arguments(path.resolve().parent, params)

@@ -11,7 +11,8 @@ from burnish.config.text import missing_file
 from burnish.envs import git
 from burnish.envs.builtin import BUILT_IN
 from burnish.envs.data import hub
-from burnish.envs.foreign import reasoning_gym, verifiers
+from burnish.envs.foreign import reasoning_gym
+from burnish.envs.foreign.verifiers import sources as verifiers
 from burnish.envs.from_code import from_code
 from burnish.envs.git_address import git_address
 from burnish.envs.loaded import LoadedEnvironment, contents_of

@@ -80,6 +80,8 @@ def event_loop_hidden() -> Iterator[None]:
 
 
 def _mend(error: BaseException) -> str:
+    if "verifiers" in sys.modules and getattr(error, "obj", None) is sys.modules["verifiers"]:
+        return "If it is a classic environment, it needs `pip install 'verifiers<0.4'`."
     if not isinstance(error, ModuleNotFoundError) or not error.name or "." in error.name:
         return "Correct the code shown below."
     if extra := _EXTRAS.get(error.name):

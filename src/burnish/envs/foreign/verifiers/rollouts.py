@@ -1,4 +1,4 @@
-"""Plays a verifiers environment's own rollout, against the episode's endpoint."""
+"""Plays a classic environment's own rollout, against the episode's endpoint."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ _raised: ContextVar[list[tuple[str, float, Exception]]] = ContextVar("raised")
 
 class Rollouts:
     def __init__(self, environment: Any, place: str) -> None:
-        from burnish.envs.foreign.verifiers_client import client_for
+        from burnish.envs.foreign.verifiers.client import client_for
 
         self._environment, self._client_for = environment, client_for
         self.splits: dict[str, list[Task]] = {}

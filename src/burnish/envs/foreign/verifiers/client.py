@@ -1,14 +1,14 @@
-"""verifiers' chat client, for an episode's endpoint. Importing it needs verifiers."""
+"""The classic chat client, for an episode's endpoint. Importing it needs verifiers."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-import httpx2
 import verifiers
 from openai import AsyncOpenAI
 
 from burnish.envs.agents.endpoint import Endpoint
+from burnish.envs.foreign.verifiers.loopback import loopback_client
 
 
 class _Client(verifiers.OpenAIChatCompletionsClient):  # type: ignore[misc]
@@ -26,8 +26,7 @@ class _Client(verifiers.OpenAIChatCompletionsClient):  # type: ignore[misc]
 
 @asynccontextmanager
 async def client_for(endpoint: Endpoint) -> AsyncIterator[Any]:
-    # It is plain HTTP on loopback: no proxy applies, and loading certificates would only take time.
-    transport = httpx2.AsyncClient(trust_env=False, verify=False)
+    transport = loopback_client()
     async with AsyncOpenAI(
         base_url=endpoint.base_url, api_key=endpoint.api_key, timeout=None, http_client=transport
     ) as client:

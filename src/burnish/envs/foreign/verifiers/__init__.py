@@ -1,0 +1,1 @@
+"""Environments of the verifiers library: its classic ones, and the tasksets of its v1."""
