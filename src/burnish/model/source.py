@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from burnish.config.text import missing_file
@@ -53,7 +55,7 @@ class ModelSource:
         if model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise missing_file(path, "model folder", key="model")
         files = _SMALL_FILES + _VISION_FILES + (_CODE_FILES if trusted else [])
-        folder = _download(model, revision, files, _Silent)
+        folder = _download(model, _commit_served(model, revision), files, _Silent)
         return cls(model, folder, folder.name, trusted)
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -143,6 +145,16 @@ def _reporting_to(on_progress: Callable[[], None]) -> type[tqdm]:
             super().update(n)
 
     return Reporting
+
+
+def _commit_served(model: str, revision: str | None) -> str | None:
+    """Taken from a file, since a mirror's API can name a commit that it no longer has."""
+    if not re.fullmatch("[0-9a-f]{40}", revision or ""):
+        with suppress(Exception):  # the download then uses the cache, or says what is wrong
+            get_hf_file_metadata(hf_hub_url(model, "config.json", revision=revision))  # no retries
+            config = hf_hub_download(model, "config.json", revision=revision, tqdm_class=_Silent)
+            return Path(config).parent.name
+    return revision
 
 
 def _download(model: str, revision: str | None, files: list[str], progress: type[tqdm]) -> Path:
