@@ -80,9 +80,9 @@ class Launching:
         if self._detach:
             self._say("This run is already going.")
             return status_of(run)
-        self._say("This run is already going. Following it; Ctrl-C leaves it running.")
-        self._log.new_lines()
         try:
+            self._say("This run is already going. Following it; Ctrl-C leaves it running.")
+            self._log.new_lines()
             return self._follow()
         except KeyboardInterrupt:
             if not run.is_claimed():
