@@ -302,9 +302,10 @@ def test_a_users_functions_act_and_the_run_keeps_its_copy(project):
     project.write("my/own.py", OWN)
     project.reward(LOWERCASE_SHARE)
     project.configure("grpo", f'{GRPO}advantage = "my.own:ranks"\nloss = "my/own.py:squared"')
-    train(project, eval__max_examples=0, train__max_steps=1)
+    exact = {"eval__max_examples": 0, "compute__dtype": "float32"}
+    train(project, **exact, train__max_steps=1)
     project.write("my/own.py", "raise SystemExit")
-    warnings = train(project, eval__max_examples=0, train__max_steps=2).warnings
+    warnings = train(project, **exact, train__max_steps=2).warnings
     assert any("own.py changed after this run was created" in warning for warning in warnings)
     for line in project.lines():
         records, losses = project.lines(f"rollouts/step-{line['step']}.jsonl"), []

@@ -274,6 +274,7 @@ def test_a_student_learns_a_runs_answers_without_seeing_them_and_resumes_exactly
     assert any("'Agree.', and is not given it" in warning for warning in preview.warnings)
 
     hinted = {"train__teacher_system": "Agree.", "train__prompts_per_step": 8}
+    hinted["compute__dtype"] = "float32"
     verdict = train(project, "whole", **hinted)
     assert (verdict.base.score, verdict.tuned.score, verdict.tuned.truncated) == (0, 1, 0)
     first, *_, last = project.lines(run="whole")
