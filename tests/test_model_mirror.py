@@ -1,5 +1,6 @@
 """A mirror of the Hub whose API names a commit that it has no files for."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -19,12 +20,12 @@ print(source.commit, *sorted(file.name for file in source.folder.iterdir()))
 class Mirror(BaseHTTPRequestHandler):
     def do_GET(self):
         if "/tree/" in self.path:
-            body = [{"type": "file", "path": name, "size": 2, "oid": name} for name in FILES]
+            body = [{"type": "file", "path": name, "size": 2, "oid": SERVED} for name in FILES]
         else:
-            body = {"id": "me/model", "sha": GONE} if "/api/" in self.path else {}
+            body = {"id": "me/model", "sha": GONE} if "/api/models/" in self.path else {}
         self.send_response(404 if GONE in self.path else 200)
         self.send_header("X-Repo-Commit", SERVED)
-        self.send_header("ETag", self.path.rpartition("/")[2])
+        self.send_header("ETag", hashlib.sha1(self.path.encode()).hexdigest())
         self.send_header("Content-Length", len(json.dumps(body)))
         self.end_headers()
         if self.command == "GET":
