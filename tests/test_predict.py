@@ -50,7 +50,8 @@ def write_rows(rows):
 
 
 def predict(run="adapter", file="rows.jsonl", **options):
-    return burnish.predict(run, file, quiet=True, **{"max_tokens": 6} | options)
+    usual = {"max_tokens": 6, "overrides": {"compute.dtype": "float32"}}
+    return burnish.predict(run, file, quiet=True, **usual | options)
 
 
 def records(path=OUT):
@@ -74,6 +75,14 @@ def test_replies_are_pefts_in_the_inputs_order(reference, tiny, monkeypatch):
     cut = sum(record["finish_reason"] == "length" for record in records())
     assert (result.rows, result.errors, result.truncated) == (12, 0, cut)
     assert len({record["output"] for record in records()}) > 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_number_format_can_be_chosen_and_is_shown(reference, dtype):
+    choices = f"--set compute.dtype={dtype} --set compute.device=cpu --set compute.kernel=plain"
+    done = CliRunner().invoke(app, f"predict adapter rows.jsonl --max-tokens 1 {choices}")
+    assert done.exit_code == 0
+    assert f"Computing in {dtype}, on cpu." in done.stderr
 
 
 def test_rows_are_batched_but_never_all_held(reference, monkeypatch, requests):
@@ -131,6 +140,7 @@ def test_only_the_same_job_is_resumed(reference, tiny):
         ({"max_tokens": 7}, "other settings"),
         ({"system": "Be brief."}, "other settings"),
         ({"temperature": 0.5}, "other settings"),
+        ({"overrides": {"compute.dtype": "bfloat16"}}, "other settings"),
     ]:
         with pytest.raises(InputError, match=f"made with {cause}"):
             predict(**options)
@@ -194,6 +204,8 @@ def test_a_bad_row_costs_only_itself_and_the_command_says_so(reference):
         ('{"input": "a"}', {"to": "rows.jsonl"}, "not a prediction"),
         ('{"input": "a"}', {"seed": 1}, "--seed would be ignored"),
         ('{"input": "a"}', {"max_tokens": 0}, "cannot be 0 tokens"),
+        ('{"input": "a"}', {"overrides": {"dtype": "float32"}}, "(?s)cannot be set.*compute.dtype"),
+        ('{"input": "a"}', {"overrides": {"compute.dtype": "fp32"}}, "dtype cannot be 'fp32'"),
     ],
 )
 def test_bad_usage_is_refused_before_anything_is_written(reference, text, options, cause):

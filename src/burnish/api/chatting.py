@@ -89,4 +89,4 @@ def chat(
 
 async def _load(trained: Trained, temperature: float, max_tokens: int) -> "Player":
     with interruptible():
-        return trained.player(temperature, max_tokens)
+        return trained.player(temperature, max_tokens, trained.wanted)

@@ -4,24 +4,27 @@ import hashlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from burnish.api.prediction.answering import answer_all
 from burnish.api.prediction.output import PredictionFile, job_id
 from burnish.api.prediction.rows import Asking, Rows
-from burnish.api.trained import Trained, check_temperature
+from burnish.api.trained import Trained, check_temperature, checked_compute
 from burnish.blocking import interruptible, run_blocking
+from burnish.config.schema import ComputeConfig
 from burnish.display.progress import showing_progress
-from burnish.errors import BurnishError, InputError
+from burnish.errors import BurnishError, InputError, shorten, suggest
 from burnish.redaction import protect, redact
 from burnish.training.progress import Say
 
 _PROGRESS_SECONDS = 5
+_SETTABLE = ("compute.device", "compute.dtype", "compute.kernel")
 
 
 class Predictions(BaseModel):
@@ -46,6 +49,7 @@ def predict(
     temperature: float = 0.0,
     max_tokens: int | None = None,
     seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Predictions:
     """Write a trained model's reply to each row of a data file. The same call resumes.
@@ -61,6 +65,7 @@ def predict(
         temperature: 0 always picks the likeliest token.
         max_tokens: The longest reply. By default 256, or the run's limit if that is higher.
         seed: For a temperature above 0. By default 0.
+        overrides: `compute.device`, `compute.dtype` or `compute.kernel`. By default the fastest.
         quiet: Print no progress.
     """
     check_temperature(temperature)
@@ -68,17 +73,18 @@ def predict(
         raise InputError("--seed would be ignored.", mend="Remove it, or raise --temperature.")
     trained, inputs = Trained.find(run), Path(os.path.expanduser(file))  # noqa: PTH111
     max_tokens, path = trained.longest_reply(max_tokens), _output(inputs, to)
+    wanted = _wanted(trained, overrides or {})
     protect(trained.config.secrets)
     rows = Rows.survey(inputs, _asking(trained, input_column, system))
     digest, warnings = rows.digest(), [*rows.notes, *_cautions(trained)]
-    settings = [asdict(rows.asking), float(temperature), max_tokens, seed or 0]
+    settings = [asdict(rows.asking), float(temperature), max_tokens, seed or 0, wanted.dtype]
     job = job_id(_identity(trained), digest, settings)
 
     async def answer_the_rest() -> None:
         created = trained.manifest().get("created")  # some templates write the date
         now = datetime.fromisoformat(created) if created else None
         with interruptible():
-            player = trained.player(temperature, max_tokens, now)
+            player = trained.player(temperature, max_tokens, wanted, now, say)
         await answer_all(player, rows.after(out.rows), seed or 0, out, _teller(out, rows, say))
 
     with (
@@ -112,6 +118,16 @@ def _output(inputs: Path, to: str | os.PathLike[str] | None) -> Path:
         cause, mend = "Predictions are written as JSON Lines.", "Name a file that ends in .jsonl."
         raise InputError(cause, where=f"--to {to}", mend=mend)
     return path
+
+
+def _wanted(trained: Trained, overrides: Mapping[str, Any]) -> ComputeConfig:
+    settings = trained.wanted.model_dump(exclude_unset=True)
+    for key, value in overrides.items():
+        if key not in _SETTABLE:
+            cause = f"{shorten(key)} cannot be set for predictions."
+            raise InputError(cause, where="--set", mend=suggest(key, _SETTABLE))
+        settings[key.removeprefix("compute.")] = value
+    return checked_compute(settings)
 
 
 def _asking(trained: Trained, input_column: str | None, system: str | None) -> Asking:

@@ -2,14 +2,17 @@
 
 import math
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
 
 from burnish.config.schema import ComputeConfig, Config, TrainConfig
 from burnish.config.stored import stored_config
-from burnish.errors import InputError
+from burnish.errors import InputError, shorten
 from burnish.runs.folder import Record, RunFolder
 from burnish.runs.reference import find_adapter
 from burnish.templates.choosing import TEMPLATE_FILE, read_template
@@ -116,14 +119,21 @@ class Trained:
 
         return Adapter.load(self.folder, base.blueprint.adapted(None), base.model.device)
 
-    def player(self, temperature: float, max_tokens: int, now: datetime | None = None) -> "Player":
+    def player(
+        self,
+        temperature: float,
+        max_tokens: int,
+        wanted: ComputeConfig,
+        now: datetime | None = None,
+        say: Callable[[str], None] = lambda _: None,
+    ) -> "Player":
         """The adapter on a base and a sampler of its own, drawing as the run's evaluation did."""
         from burnish.model.blueprint import Blueprint
         from burnish.sampler.engine import LocalSampler
         from burnish.training.rollouts import Player
         from burnish.training.sampling import for_evaluation
 
-        blueprint = Blueprint.read(self.source(), self.wanted)
+        blueprint = Blueprint.read(self.source(), wanted)
         template = self.template(blueprint.source, now)
         if not (self.written or template.tokenizer.chat_template):
             raise InputError(
@@ -133,9 +143,20 @@ class Trained:
             )
         sampling = for_evaluation(self.config, template)
         sampling = replace(sampling, temperature=temperature, max_tokens=max_tokens)
-        base = Base.load(blueprint, self.wanted, max_tokens)
+        base = Base.load(blueprint, wanted, max_tokens)
+        say(f"Computing in {base.compute.placement.dtype}, on {base.compute.placement.device}.")
         sampler = LocalSampler(base.model, base.compute, tokenizer=template.tokenizer)
         return Player(sampler, template, blueprint.shape.max_context, sampling, self.adapter(base))
+
+
+def checked_compute(settings: Mapping[str, Any]) -> ComputeConfig:
+    """From `[compute]` keys, of which some came from `--set`."""
+    try:
+        return ComputeConfig(**settings)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = f"compute.{problem['loc'][0]} cannot be {shorten(repr(problem['input']))}."
+        raise InputError(cause, where="--set", mend=f"{problem['msg']}.") from None
 
 
 def check_temperature(temperature: float) -> None:

@@ -28,10 +28,15 @@ def predict(
     temperature: Annotated[float, typer.Option(help="0 picks the likeliest token.")] = 0.0,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     seed: Annotated[int | None, typer.Option(help="For a temperature above 0.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Such as compute.dtype=float32."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a trained model's reply to each row of a file. The same command resumes."""
     from burnish.api import predicting
+    from burnish.config.source import parse_override
 
     with reporting_errors("Stopped. The same command resumes."):
         done = predicting.predict(
@@ -43,6 +48,7 @@ def predict(
             temperature=temperature,
             max_tokens=max_tokens,
             seed=seed,
+            overrides=dict(map(parse_override, assignments or [])),
         )
     if as_json:
         print_json(done)
