@@ -1,6 +1,7 @@
 """Turns `structured_outputs` into a grammar, and that into llguidance's matchers."""
 
 import json
+import threading
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -49,9 +50,8 @@ class Grammar(NamedTuple):
 class Vocabulary:
     """A tokenizer as llguidance sees it. Get one from `vocabulary_of`: it is slow to build."""
 
-    def __init__(self, tokenizer: Any, stop_ids: Ids) -> None:
-        ends = [token for token in stop_ids if token < len(tokenizer)]
-        self.tokens = from_tokenizer(tokenizer, eos_token=ends or None)
+    def __init__(self, tokenizer: Any, end: int | None) -> None:
+        self.tokens = from_tokenizer(tokenizer, eos_token=end)
         self._ids = {self.tokens.decode_bytes([i]): i for i in range(self.tokens.vocab_size)}
         self._compiled = lru_cache(maxsize=8)(self._compile)
         self.running_past = cache(self._running_past)
@@ -76,4 +76,13 @@ class Vocabulary:
         return LLMatcher(self.tokens, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
 
 
-vocabulary_of = lru_cache(maxsize=2)(Vocabulary)
+_built, _building = lru_cache(maxsize=2)(Vocabulary), threading.Lock()
+
+
+def vocabulary_of(tokenizer: Any, stop_ids: Ids) -> Vocabulary:
+    """One for all stop ids, which a `Constraint` applies itself. llguidance only needs some end."""
+    end = tokenizer.eos_token_id
+    if end is None:
+        end = next((token for token in stop_ids if token < len(tokenizer)), None)
+    with _building:
+        return _built(tokenizer, end)
