@@ -7,13 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_tools import PUBLISHED, TOOLS, USER, calling, published
-from tiny import make_tokenizer
+from tiny import CHATML, END, SPECIAL, make_tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from burnish.config.schema import Config
 from burnish.model.distribution import unpack
 from burnish.openai_api.chat import ChatRequest
+from burnish.sampler.generation import Generation
+from burnish.sampler.grammar import vocabulary_of
 from burnish.sampler.guide import Guide
 from burnish.serving.chats import order_chat
+from burnish.serving.completions import CompletionRequest, order_completions
 from burnish.serving.drawing import Limits
 from burnish.serving.served import Served
 from burnish.serving.spelling import Speller
@@ -28,10 +33,28 @@ def template_of(name, thinking=None):
     return ChatTemplate(tokenizer, thinking=thinking)
 
 
+@cache
+def sentencepiece():
+    """As Mistral's does, it spells line breaks and rare characters in byte tokens."""
+    pieces = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab"]
+    ids = {piece: id_ for id_, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(ids, [], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    spaces, first_space = decoders.Replace("▁", " "), decoders.Strip(" ", 1, 0)
+    steps = [spaces, decoders.ByteFallback(), decoders.Fuse(), first_space]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(SPECIAL)
+    marks = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "chat_template": CHATML}
+    return ChatTemplate(PreTrainedTokenizerFast(tokenizer_object=tokenizer, **marks))
+
+
 def choice_for(template, messages=USER, thinking=False, **fields):
     tokenizer, ends = template.tokenizer, template.stop_ids
     limits = Limits(tokenizer, Speller(tokenizer, ends), ends, len(tokenizer), 10_000)
     model = Served("m", "", None, Config.model_construct(thinking=thinking), None, lambda: template)
+    if "prompt" in fields:
+        body = CompletionRequest.read({"model": "m", **fields})
+        return order_completions(body, model, limits).choices[0]
     body = ChatRequest.read({"model": "m", "messages": messages, **fields})
     return order_chat(body, model, limits).choices[0]
 
@@ -83,6 +106,53 @@ def test_a_stream_adds_up_to_the_whole_reply(kind, reasoning, answer, fields, pr
     text = answer if prefill or reasoning is None else f"<think>{reasoning}</think>{answer}"
     tokens = (*template.encode_rest(text), template.stop_ids[0])
     shown(choice_for(template, messages, **fields), template, tokens[: max(1, len(tokens) - cut)])
+
+
+def drawn(choice, template, tokens):
+    """The chunks and the whole, for a reply that lasts until the tokens or the request end it."""
+    chunks, guide = [], Guide(choice.request, template.tokenizer, len(template.tokenizer))
+    generation = Generation(choice.request, lambda one: chunks.extend(choice.chunks(one)), guide)
+    for token in tokens:
+        if not generation.has_ended:
+            generation.add(token, 0.0)
+    return chunks + choice.chunks(generation.sample()), choice.whole(generation.sample())
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "stop", "expected"),
+    [
+        ("a😀", "\n€ b!", None, "\n€ b"),
+        ("a", "b\n😀€", None, "b\n😀\ufffd"),
+        ("a😀", "€\nab", "\n", "€"),
+        ("a", " ab ab!", " a", ""),
+        ("a", "<think>a</think>b!", "</think>", "<think>a"),
+    ],
+)
+def test_a_completion_is_its_tokens_text_up_to_any_stop(prompt, written, stop, expected):
+    template = sentencepiece()
+    choice = choice_for(template, prompt=prompt, stop=stop, max_tokens=99)
+    chunks, whole = drawn(choice, template, template.encode_rest(written)[:-1])
+    assert "".join(one["text"] for one in chunks) == whole["text"] == expected
+
+
+def test_a_chat_that_is_cut_within_a_character_is_streamed_once():
+    template = sentencepiece()
+    chunks, _ = drawn(choice_for(template), template, template.encode_rest("ab\n😀€")[:-1])
+    streamed = "".join(one["delta"].get("content", "") for one in chunks)
+    assert streamed.rstrip("\ufffd") == "ab\n😀"
+
+
+def test_stop_ids_of_a_requests_own_act_and_need_no_new_vocabulary():
+    template = template_of("plain")
+    usual, (own,) = vocabulary_of(template.tokenizer, template.stop_ids), template.encode_rest("x")
+    shape = {"type": "json_schema", "json_schema": {"schema": {"type": "string"}}}
+    choice = choice_for(template, prompt="a", response_format=shape, stop_token_ids=[own])
+    assert vocabulary_of(template.tokenizer, choice.request.sampling.stop_ids) is usual
+    guide, may_end = Guide(choice.request, template.tokenizer, len(template.tokenizer)), []
+    for token in template.encode_rest('"a"'):
+        guide.add(token)
+        may_end.append(unpack(guide.allowed(0), len(template.tokenizer))[[own, END]].tolist())
+    assert may_end == [[False, False], [False, False], [True, True]]
 
 
 def test_a_closing_tag_that_nothing_opened_loses_no_text():

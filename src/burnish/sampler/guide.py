@@ -7,14 +7,16 @@ from burnish.model.distribution import pack
 from burnish.sampler.constraint import Constraint
 from burnish.sampler.grammar import Grammar, vocabulary_of
 from burnish.sampler.protocol import Request
-from burnish.sampler.text import AnswerStream, StopFinder, TextStream
+from burnish.sampler.text import AnswerStream, StopFinder, TextStream, text_of
 
 
 class Guide:
     def __init__(self, request: Request, tokenizer: Any, width: int) -> None:
         sampling = self._sampling = request.sampling
-        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        self._text = TextStream(decode, request.prompt[-1:] if request.begun or request.gap else ())
+        decode = partial(text_of, tokenizer)
+        self._is_raw = request.is_raw
+        continues = request.is_raw or request.begun or request.gap
+        self._text = TextStream(decode, request.prompt[-1:] if continues else ())
         self._answer = AnswerStream(request.begun, request.gap)
         self._stops = StopFinder(sampling.stop_sequences)
         self._width, self._constraint = width, None
@@ -34,7 +36,8 @@ class Guide:
 
     def add(self, token: int) -> str | None:
         """The stop sequence that ends the reply here, if one does."""
-        answered, constraint = self._answer.add(self._text.add(token)), self._constraint
+        text, constraint = self._text.add(token), self._constraint
+        answered = text if self._is_raw else self._answer.add(text)
         if constraint:
             constraint.add(token, answered)
         if self._answer.thinking:  # what it took for an answer was the start of the opening tag

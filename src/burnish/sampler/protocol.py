@@ -22,6 +22,7 @@ class Request:
     likeliest: int = 0  # how many of the likeliest tokens to report with each one
     cache_salt: str = ""  # cached prefixes are shared only between requests with the same one
     group: int = 0  # the same for requests that are likely to share prefixes
+    is_raw: bool = False  # it continues a text, so none of it is reasoning
 
 
 class Sampler(Protocol):

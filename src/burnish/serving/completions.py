@@ -13,12 +13,12 @@ from burnish.openai_api.errors import ApiError
 from burnish.openai_api.fields import Body, GenerationRequest, Likeliest, Neutral
 from burnish.openai_api.responses import Envelope, Json
 from burnish.sampler.protocol import Request
-from burnish.sampler.text import TextStream, undecided
+from burnish.sampler.text import UNFINISHED, TextStream, undecided
 from burnish.serving import grammars
 from burnish.serving.choice import Choice, Order, tokens_of
 from burnish.serving.drawing import Limits, each_choice, with_controls
 from burnish.serving.served import Served
-from burnish.serving.spelling import UNFINISHED, Speller
+from burnish.serving.spelling import Speller
 from burnish.types import Ids, Sample, Sampling, Token
 
 _USUAL_TOKENS = 16  # OpenAI's default
@@ -78,7 +78,8 @@ def order_completions(body: CompletionRequest, model: Served, limits: Limits) ->
         limits.check_ids(prompt, "prompt")
         usual = Sampling(1.0, room, stop_ids=limits.end_ids, grammar=grammar)
         sampling = with_controls(usual, body, limits)
-        shared = Request(prompt, sampling, adapter=model.adapter, likeliest=body.logprobs or 0)
+        likeliest = body.logprobs or 0
+        shared = Request(prompt, sampling, adapter=model.adapter, likeliest=likeliest, is_raw=True)
         for request in each_choice(shared, body):
             choices.append(TextChoice(request, len(choices), body, limits))
     return Order(Envelope(model.name, chat=False), choices, prompts)

@@ -1,12 +1,12 @@
 """Tokens as text and bytes, for logprobs."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from burnish.sampler.grammar import vocabulary_of
+from burnish.sampler.text import UNFINISHED, text_of
 from burnish.types import Ids
-
-UNFINISHED = "\ufffd"  # what part of a character decodes to
 
 
 class Speller:
@@ -16,9 +16,8 @@ class Speller:
         self._anchor: Ids = tuple(tokenizer.encode("a", add_special_tokens=False))
         self.text, self.bytes = cache(self._text), cache(self._bytes)
 
-    def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
-        options = {"skip_special_tokens": skip_special_tokens}
-        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False, **options))
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return text_of(self._tokenizer, ids, skip_special_tokens)
 
     def _text(self, token: int) -> str:
         return self.decode((*self._anchor, token)).removeprefix(self.decode(self._anchor))

@@ -4,7 +4,7 @@ import re
 
 from burnish.messages import make_reply
 from burnish.sampler.protocol import Request
-from burnish.sampler.text import TextStream, undecided
+from burnish.sampler.text import UNFINISHED, TextStream, undecided
 from burnish.templates.chat import ChatTemplate, Prompt
 from burnish.types import CLOSE_THINKING, OPEN_THINKING, Reply
 
@@ -37,9 +37,7 @@ class Unfolding:
 
     def shown(self, reply: Reply) -> tuple[int, int]:
         """How many characters of its reasoning, and of its answer, have been given out."""
-        pairs = (self._thought, reply.thinking or ""), (self._said, reply.text)
-        thought, said = (len(whole) - len(_growth(given, whole)[0]) for given, whole in pairs)
-        return thought, said
+        return _shown(self._thought, reply.thinking or ""), _shown(self._said, reply.text)
 
     def _before_calls(self, answer: str) -> str:
         """Spacing is held too, since it is dropped before reasoning and before a call."""
@@ -51,6 +49,12 @@ class Unfolding:
 
 def _without_start(text: str, *marks: str) -> str:
     return text[: len(text) - undecided(text, marks)]
+
+
+def _shown(given: str, whole: str) -> int:
+    """If a reply is cut within a character, SentencePiece spoils those just before it too."""
+    is_spoilt = whole.endswith(UNFINISHED) and given.startswith(whole.rstrip(UNFINISHED))
+    return len(given) if is_spoilt else len(whole) - len(_growth(given, whole)[0])
 
 
 def _growth(given: str, now: str) -> tuple[str, str]:
