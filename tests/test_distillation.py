@@ -12,6 +12,7 @@ import pytest
 import torch
 from faults import differences
 from objectives import assert_same_gradient, configured, learner_for
+from served import served
 from test_controls import stop_after
 from test_train import LEARNS, LOWERCASE_SHARE, train, weights
 from tiny import (
@@ -382,8 +383,7 @@ class Server(ThreadingHTTPServer):
             return 401, {"error": key}
         if (fault := self.faults.pop(0) if self.faults else None) in (404, 503):
             return fault, {"error": "not now"}
-        if len(ids := request["prompt"]) > 100:
-            return 400, {"error": {"message": "This model's maximum context length is 100 tokens."}}
+        ids = request["prompt"]
         logprobs = reference_logprobs(self.model, Turn(tuple(ids[:1]), Sample(tuple(ids[1:]))))
         entries = [
             {token: {"logprob": fault or logprob, "rank": 9, "decoded_token": self.decode([token])}}
@@ -427,18 +427,24 @@ def test_a_remote_teacher_teaches_what_it_would_locally_through_an_outage(projec
         train(project, **quick)
     server.faults = [None] * 5 + [503]
     train(project, **quick)
+    with served("teacher", key="sesame-0123456789") as real:
+        train(project, "real", **quick, train__teacher_url=real.url, train__teacher_model="teacher")
     project.configure("opd", f'{OPD}teacher_model = "teacher"')
     train(project, "local", **quick, train__forward_kl_share=0.0)
-    for remote, local in zip(project.lines(), project.lines(run="local"), strict=True):
-        assert remote["divergence"] == pytest.approx(local["divergence"], rel=1e-3)
-        assert remote["grad_norm"] == pytest.approx(local["grad_norm"], rel=1e-3)
+    for run in ("job", "real"):
+        for remote, local in zip(project.lines(run=run), project.lines(run="local"), strict=True):
+            assert remote["divergence"] == pytest.approx(local["divergence"], rel=1e-3)
+            assert remote["grad_norm"] == pytest.approx(local["grad_norm"], rel=1e-3)
     assert weights(project).keys() == weights(project, "local").keys()
     assert not any(b"sesame" in f.read_bytes() for f in project.run.rglob("*") if f.is_file())
 
 
-def test_an_episode_that_is_too_long_for_the_server_is_left_out(project, server):
+def test_an_episode_that_is_too_long_for_the_server_is_left_out(project):
     project.rows("train", [{"input": "?" * n} for n in (1, 2, 3, 120)])
-    train(project, eval__max_examples=0, train__max_steps=1)
+    with served(save_teacher(project.folder / "teacher", other_tokenizer()), context=100) as real:
+        teacher = f'teacher_model = "{project.folder / "teacher"}"\nteacher_url = "{real.url}"'
+        project.configure("opd", f"max_steps = 1\n{teacher}")
+        train(project, eval__max_examples=0)
     assert (project.lines()[0]["ungraded"], project.lines()[0]["skipped"]) == (1, None)
 
 

@@ -18,6 +18,7 @@ class Grader:
     translator: Translator
     context: int  # the teacher's
     teacher: Score | None  # None where the learner reads its whole distribution
+    is_off_policy: bool = False  # whether an older adapter, or a server, may have drawn the samples
 
     async def grade(self, rollouts: Sequence[Rollout], student: Score) -> list[Rollout]:
         """A rollout that the teacher cannot read comes back with the reason, and no grades."""
@@ -52,7 +53,10 @@ class Grader:
         if self.teacher is None:
             return [Grade(prompt=translated.prompt) for _, translated in pairs]
         theirs = await self.teacher([(one.prompt, one.reply) for _, one in pairs])
-        ours = await _unshaped([turn for turn, _ in pairs], student)
+        turns = [turn for turn, _ in pairs]
+        ours: Sequence[Sequence[float] | None] = [turn.sample.logprobs for turn in turns]
+        if self.is_off_policy or any(map(_is_shaped, turns)):
+            ours = await student([(turn.prompt, turn.sample.tokens) for turn in turns])
         return [
             None if taught is None else _grade(turn, one, own or (), taught)
             for (turn, one), own, taught in zip(pairs, ours, theirs, strict=True)
@@ -71,12 +75,7 @@ def _with_grades(rollout: Rollout, grades: list[Grade | None]) -> Rollout:
     return replace(rollout, turns=tuple(turns))
 
 
-async def _unshaped(turns: list[Turn], student: Score) -> Sequence[Sequence[float] | None]:
-    """At temperature 1 and over all tokens, as the teacher's are. Else equals would differ."""
-    if all(
-        turn.sampling.temperature in (0, 1)
-        and not (turn.sampling.min_tokens or turn.sample.allowed)
-        for turn in turns
-    ):
-        return [turn.sample.logprobs for turn in turns]
-    return await student([(turn.prompt, turn.sample.tokens) for turn in turns])
+def _is_shaped(turn: Turn) -> bool:
+    """Whether its logprobs are not at temperature 1 and over all tokens, as the teacher's are."""
+    sampling = turn.sampling
+    return sampling.temperature not in (0, 1) or bool(sampling.min_tokens or turn.sample.allowed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -171,21 +172,22 @@ class Teacher:
     def load(
         self, student: Backend, compute: Compute, on_progress: Callable[[], None]
     ) -> tuple[Grader, LocalTeacher | None]:
+        config, train = self.job.config, self.job.config.train
+        is_off_policy = bool(train.max_off_policy_steps or config.sampler)
+        graded_by = partial(Grader, self.translator, self.context, is_off_policy=is_off_policy)
         if self.model is None:
-            return Grader(self.translator, self.context, self._remote(on_progress).score), None
+            return graded_by(self._remote(on_progress).score), None
         model = self.model.load(compute.placement, on_progress) if self.own_weights else student
         shapes = self.model.adapted(None)
         adapter = Adapter.load(self.adapter, shapes, model.device) if self.adapter else None
-        train = self.job.config.train
         if not self.is_whole:
-            score = scoring(Reader(model, compute.token_budget, on_progress), adapter)
-            grader = Grader(self.translator, self.context, score)
+            grader = graded_by(scoring(Reader(model, compute.token_budget, on_progress), adapter))
             if not train.forward_kl_share:
                 return grader, None
             return grader, ForeignTeacher(model, adapter, self.translator.counterparts())
         alone = not (train.reward_weight or train.kl_penalty_coef)
         whole = WholeTeacher(model, adapter, self.translator.end_ids, alone, train.forward_kl_share)
-        return Grader(self.translator, self.context, None), whole
+        return graded_by(None), whole
 
     def _remote(self, on_progress: Callable[[], None] = lambda: None) -> RemoteTeacher:
         train = self.job.config.train
