@@ -7,11 +7,13 @@ from collections import Counter
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
+from test_distillation import other_tokenizer, save_teacher
 from test_train import LOWERCASE_SHARE, train
 
 import burnish
 from burnish.blocking import in_thread
 from burnish.training import overlap
+from burnish.training.amending import in_less_memory
 
 # The first episode of task 7 never ends.
 STRAGGLING = """
@@ -150,6 +152,26 @@ def test_a_teacher_grades_old_samples(project):
     train(project)
     assert all(line["divergence"] > 0 for line in project.lines())
     assert project.lines()[-1]["policy_lag"] == 2
+
+
+def test_an_old_sample_is_compared_with_the_teacher_as_the_learner_now_sees_it(project):
+    save_teacher(project.folder / "teacher", other_tokenizer())
+    configure(project, 'max_steps = 2\nlearning_rate = 0.01\nteacher_model = "teacher"', "opd")
+    train(project)
+    # At any other temperature than 1, the recorded logprobs cannot be used.
+    train(project, "rescored", train__temperature=1 + 1e-7)
+    line, rescored = project.lines()[1], project.lines(run="rescored")[1]
+    assert line["policy_lag"] == 1 and line["logprob_mismatch"] > 0.01
+    assert line["divergence"] == pytest.approx(rescored["divergence"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("lag", "sampler", "left"), [(2, None, 32), (0, None, 64), (2, {"devices": ["cpu"]}, 64)]
+)
+def test_an_update_that_runs_out_of_memory_shrinks_the_cache_beside_it(lag, sampler, left):
+    config = {"compute": {"token_budget": 768}, "train": {"max_off_policy_steps": lag}}
+    manifest = {"config": config | {"sampler": sampler}, "digests": {}, "cache_tokens": 64}
+    assert in_less_memory(manifest, "update")["cache_tokens"] == left
 
 
 def test_an_error_in_any_group_ends_the_run(project, monkeypatch):

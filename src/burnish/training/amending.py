@@ -131,8 +131,11 @@ def in_less_memory(manifest: Record, phase: str) -> Record | None:
         lowered["activation_checkpointing"] = True
     if phase == "loading" or lowered == compute:
         return None
-    shrinking = [key for key in SAMPLER_LIMITS if key in manifest and phase != "update"]
     config = manifest["config"] | {"compute": lowered}
+    # Where steps overlap, a local sampler keeps its cache through an update.
+    overlaps = config["train"].get("max_off_policy_steps") and not config.get("sampler")
+    holds_cache = phase != "update" or overlaps
+    shrinking = [key for key in SAMPLER_LIMITS if key in manifest and holds_cache]
     limits = {key: max(manifest[key] // 2, 1) for key in shrinking} | {"kept_tokens": 0}
     return _with_config(manifest, config) | limits
 
