@@ -1,5 +1,6 @@
 """Training from a real `burnish serve`, through relays that fail in the ways that servers do."""
 
+import asyncio
 import json
 import os
 import re
@@ -16,10 +17,13 @@ import psutil
 import pytest
 from test_overlap import ONE_PASS, check_each_task_is_trained_once, check_tokens_carry_their_version
 from test_train import train, weights
+from tiny import save_model
 
 import burnish
+from burnish.model.source import ModelSource
 from burnish.sampler.remote import fleet, replica
-from burnish.training import loop
+from burnish.sampler.remote.places import Address
+from burnish.training import loop, worker
 
 KEY = "a-key-for-the-sampler"
 HASHED = "__import__('zlib').crc32(reply.encode()) / 2**32"
@@ -107,9 +111,15 @@ def log(project):
     return (project.run / "log.txt").read_text()
 
 
-def after_step(monkeypatch, step, act):
+def held_by(server):
+    return {model["id"] for model in server.get("models").json()["data"]}
+
+
+def after_step(monkeypatch, step, *acts):
+    """Any further acts follow the next steps."""
+
     def check(history, *_):
-        if len(history) == step:
+        if act := dict(enumerate(acts, step)).get(len(history)):
             act()
 
     monkeypatch.setattr(loop, "check_health", check)
@@ -165,9 +175,9 @@ def test_replicas_share_the_groups_and_keep_no_version(project, relay, server):
         names = [body["lora_name"] for body in one.bodies("load_lora_adapter")]
         assert len(set(names)) == len(names) > 2
         assert {body["lora_name"] for body in one.bodies("unload_lora_adapter")} >= set(names)
+        assert not held_by(server) & set(names)
     assert {frozenset(home) for home in homes.values()} == {frozenset([one]) for one in relays}
     assert all(finished)
-    assert len(server.get("models").json()["data"]) == 1
     assert not (project.run / "published").exists()
     assert not any(KEY.encode() in path.read_bytes() for path in project.run.glob("*.*"))
 
@@ -175,8 +185,11 @@ def test_replicas_share_the_groups_and_keep_no_version(project, relay, server):
 @pytest.mark.parametrize("failure", ["hangs up", "hangs", "answers 503"])
 def test_a_replica_that_fails_is_left_out(project, relay, monkeypatch, failure):
     broken, released = threading.Event(), threading.Event()
+    spared = ["models"] * (failure == "hangs")  # that check may have begun with the usual patience
 
     def fail(route, body):
+        if broken.is_set() and route in spared:
+            return spared.clear()
         if broken.is_set() and failure == "answers 503":
             return 503, {}
         if broken.is_set():
@@ -189,10 +202,9 @@ def test_a_replica_that_fails_is_left_out(project, relay, monkeypatch, failure):
         broken.set()
 
     monkeypatch.setattr(fleet, "CHECK_SECONDS", 0.1)
-    after_step(monkeypatch, 1, break_it)
+    after_step(monkeypatch, 1, break_it, released.set)
     configure(project, failing := relay(fail), relay())
     train(project)
-    released.set()
     assert re.search(f"warning: The sampler at {failing.url} .* Going on without it", log(project))
     assert [(line["episodes"], line["unscored"]) for line in project.lines()] == [(8, 0)] * 2
 
@@ -234,6 +246,95 @@ def test_a_request_that_always_fails_is_given_up(project, relay, monkeypatch):
         train(project)
 
 
+def test_published_versions_go_when_training_ends_and_never_through_a_link(
+    project, relay, monkeypatch
+):
+    def fail(*_):
+        raise burnish.RunError("Stopped.")
+
+    published, left = project.run / "published", []
+    monkeypatch.setattr(worker, "save_adapter", lambda *_: fail(left.append(published.exists())))
+    configure(project, relay())
+    with pytest.raises(burnish.RunError, match="Stopped"):
+        train(project)
+    assert left == [False]
+    project.write("runs/job/published/step-2-killed/FINISHED", "")
+    with pytest.raises(burnish.RunError, match="Stopped"):
+        train(project)
+    assert left == [False, False]
+    users = project.write("elsewhere/step-1/notes.txt", "")
+    published.symlink_to(project.folder / "elsewhere")
+    with pytest.raises(burnish.RunError, match="is a link"):
+        train(project, train__max_steps=3)
+    assert users.exists()
+
+
+@pytest.fixture
+def version(project, tiny):
+    """A published folder, and a request for its adapter."""
+    (folder := project.folder / "step-1").mkdir()
+    tiny.adapter().save(folder, ModelSource.find(str(project.model), None))
+    return {"model": folder.name, "prompt": [5], "max_tokens": 1}, folder
+
+
+def with_replica(relay, act):
+    async def connected():
+        one = replica.Replica(Address(relay.url, KEY))
+        try:
+            await one.connect()
+            await act(one)
+        finally:
+            await one.close()
+
+    asyncio.run(connected())
+
+
+def test_a_replica_that_comes_back_unloads_what_it_missed(relay, server, version):
+    away = threading.Event()
+
+    async def act(one):
+        await one.complete(*version)
+        away.set()
+        await one.unload("step-1")
+        assert "step-1" in held_by(server)
+        away.clear()
+        await one.connect()
+
+    with_replica(relay(lambda *_: away.is_set() and (503, {})), act)
+    assert "step-1" not in held_by(server)
+
+
+def test_an_unloading_waits_for_the_loading_of_a_cancelled_request(relay, server, version):
+    loading, overtaken = threading.Event(), threading.Event()
+
+    def meddle(route, body):
+        if route == "load_lora_adapter":
+            loading.set()
+            overtaken.wait(0.3)
+
+    async def act(one):
+        asking = asyncio.create_task(one.complete(*version))
+        await asyncio.to_thread(loading.wait)
+        asking.cancel()
+        await one.unload("step-1")
+        overtaken.set()
+
+    with_replica(slow := relay(meddle), act)
+    assert [route for route, _ in slow.seen[1:]] == ["load_lora_adapter", "unload_lora_adapter"]
+    assert "step-1" not in held_by(server)
+
+
+def test_a_replica_that_comes_back_with_other_weights_is_not_taken(relay):
+    card = {"id": "served", "root": "models/tiny"}
+
+    async def act(one):
+        card["root"] = "models/tiny-AWQ"
+        await one.connect()
+
+    with pytest.raises(replica.Unavailable, match="another model, whose root is models/tiny-AWQ"):
+        with_replica(relay(lambda *_: (200, {"data": [card]})), act)
+
+
 def on(wanted, change):
     return lambda route, body: change(body) if route == wanted else None
 
@@ -261,7 +362,7 @@ FAULTS = {
         "",
     ),
     "did not load an adapter.*--adapters": (
-        on("load_lora_adapter", lambda body: body.update(lora_path="/")),
+        on("load_lora_adapter", lambda body: body.update(lora_path="/already")),
         "",
     ),
     "lists no model.*/v1": (on("models", lambda body: (404, "Not found")), ""),
@@ -325,6 +426,7 @@ def test_a_wrong_key_or_address_is_named(project, relay, monkeypatch):
         ('url = "http://me:secret@127.0.0.1:1/v1"', "", "not a plain URL"),
         ('url = ["localhost:8000"]', "", "not a plain URL"),
         ('devices = ["gpu"]', "", "sampler.devices"),
+        ('devices = ["cuda:1", "cuda:1"]', "", "named twice"),
         ('devices = "cpu"', 'structured_outputs = { choice = ["a", "b"] }', "cannot report"),
     ],
 )
@@ -346,8 +448,10 @@ def own_servers():
 def test_a_run_starts_its_own_server_and_replaces_it_when_it_is_killed(project, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     project.reward(HASHED)
+    # No server could hold this model's whole context.
+    project.model = save_model(project.folder / "model", max_position_embeddings=2**31)
     after_step(monkeypatch, 3, lambda: next(own_servers()).kill())
-    settings = f"{ONE_PASS}\nmax_off_policy_steps = 2\nsave_every = 1"
+    settings = f"{ONE_PASS}\nmax_off_policy_steps = 2\nsave_every = 1\nmax_context_tokens = 200"
     configure(project, train=settings, sampler='devices = ["cpu"]')
     train(project)
     assert re.search(r"Waiting for it\.(.|\n)*is back", log(project))

@@ -161,6 +161,13 @@ def _check_sampler(config: Config) -> None:
             mend='Name running servers, as url = "http://HOST:8000/v1". Or have Burnish start '
             'them, with devices = ["cuda:1"].',
         )
+    for device in sampler.devices:
+        if device != "cpu" and sampler.devices.count(device) > 1:
+            raise InputError(
+                f"{device} is named twice, and each server plans to use all of its memory.",
+                key="sampler.devices",
+                mend="Name it once.",
+            )
     for url in sampler.url:
         check_url(url, "sampler", "sampler.url", SAMPLER_KEY)
     if config.train.structured_outputs:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from burnish.config.schema import SAMPLER_KEY
 from burnish.config.servers import key_in
+from burnish.errors import RunError
 from burnish.learner.learner import Learner
 from burnish.sampler.remote import wire
 from burnish.sampler.remote.client import Ask, RemoteSampler
@@ -29,6 +30,12 @@ async def remote_sampler(
 ) -> AsyncIterator[RemoteSampler]:
     """Every replica that it uses has passed the probe."""
     folder = plan.job.run.path.resolve() / PUBLISHED_FOLDER
+    if folder.is_symlink():
+        raise RunError(
+            "The folder for adapter versions is a link, and Burnish deletes nothing through one.",
+            where=str(folder),
+            mend="Remove the link. To use a shared disk, keep the whole run there.",
+        )
     async with AsyncExitStack() as stack:
         replicas = [Replica(place) for place in _places(plan, folder, attempt, stack)]
         for replica in replicas:
@@ -62,6 +69,7 @@ def _places(plan: Plan, folder: Path, attempt: int, stack: AsyncExitStack) -> It
             compute |= {"dtype": config.compute.dtype, "kernel": config.compute.kernel}
         arguments = [
             f"--adapters={folder}",
+            f"--max-context-tokens={plan.context}",  # it plans memory for that length
             *(f"--set=compute.{key}={value}" for key, value in compute.items()),
             *([f"--revision={config.revision}"] if config.revision else []),
             *(["--trust-remote-code"] if config.trust_remote_code else []),

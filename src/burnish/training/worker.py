@@ -39,7 +39,7 @@ from burnish.training.planning import make_plan
 from burnish.training.progress import Say
 from burnish.training.rollouts import Player
 from burnish.training.schedule import Position
-from burnish.training.servers import remote_sampler
+from burnish.training.servers import PUBLISHED_FOLDER, remote_sampler
 from burnish.training.teacher import scoring
 from burnish.training.telemetry import describe_hardware, recording_usage
 from burnish.training.trends import (
@@ -87,6 +87,8 @@ async def work(run: RunFolder, attempt: int, say: Say) -> None:
             worker = _Worker(plan, model, checkpoint, heartbeat, say)
         if plan.config.sampler and start.step < plan.schedule.steps:
             await worker.connect(stack, attempt)
+        elif (published := run.path / PUBLISHED_FOLDER).exists():  # a killed attempt's
+            run.remove(published)
         await worker.drop_stale_scores(attempt)
         stack.enter_context(mirroring(run, plan.config, say))
         await worker.finish()
@@ -99,6 +101,7 @@ class _Worker:
         self._plan, self._run, self._model = plan, plan.job.run, model
         self._heartbeat, self._say, self._task = heartbeat, say, asyncio.current_task()
         self._remote: Sampler | None = None
+        self._servers = AsyncExitStack()
         self._player = Player(
             LocalSampler(model, plan.compute, heartbeat.beat, plan.template.tokenizer),
             plan.template,
@@ -134,7 +137,8 @@ class _Worker:
     async def connect(self, stack: AsyncExitStack, attempt: int) -> None:
         """Only training samples there. Evaluation stays with the weights that are exported."""
         remote = remote_sampler(self._plan, self._learner, attempt, self._say, self._heartbeat.beat)
-        self._remote = await stack.enter_async_context(remote)
+        await stack.enter_async_context(self._servers)
+        self._remote = await self._servers.enter_async_context(remote)
 
     async def drop_stale_scores(self, attempt: int) -> None:
         """Or else a reward that has changed its scale would pass for learning."""
@@ -156,6 +160,7 @@ class _Worker:
         plan, held_out = self._plan, self._held_out
         base = await held_out.of_start()
         await self._train()
+        await self._servers.aclose()  # a resume from here on would not know of them
         last, adapter = len(self._history), self._learner.adapter
         chosen, caveat = last, None
         if plan.config.eval.patience and plan.dev.problems:

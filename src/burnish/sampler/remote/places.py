@@ -55,7 +55,7 @@ class OwnServer:
                 raise RunError(
                     "The run's own sampler did not start.",
                     key="sampler.devices",
-                    mend="Check the devices. The same command then resumes the run.",
+                    mend="Its reason is below. Once that is mended, the same command goes on.",
                     detail=redact(self._said_since(start))[-4000:],
                 )
             await asyncio.sleep(_POLL_SECONDS)

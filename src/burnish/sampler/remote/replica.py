@@ -15,6 +15,7 @@ from burnish.sampler.remote import wire
 SILENCE_SECONDS = 60.0  # after which a server that does not answer is taken to hang
 _LOADING_SECONDS, _UNLOADING_SECONDS, _BUSY_SECONDS = 300.0, 10.0, 1.0
 _AT_ONCE = 256  # each takes a connection
+_IDENTITY = ("id", "root", "quantization")  # of the model that passed the probe
 
 
 class Unavailable(RunError):
@@ -41,12 +42,14 @@ class Replica:
             limits=httpx2.Limits(max_connections=None),
             trust_env=not place.is_local,  # a proxy could not reach it
         )
-        self._room, self._loading = asyncio.Semaphore(_AT_ONCE), asyncio.Lock()
-        self._loaded: set[str] = set()
+        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._loads: dict[str, asyncio.Task[None]] = {}  # of each adapter that it may hold
 
     async def connect(self) -> None:
+        """While it was away, it may have lost adapters, or missed their unloading."""
         self.url = (await self._place.find()).rstrip("/").removesuffix("/completions")
         await self.check()
+        await asyncio.gather(*map(self.unload, self._loads))
 
     async def check(self) -> None:
         """That it answers, and has not come back with another model."""
@@ -57,8 +60,11 @@ class Replica:
         except (LookupError, TypeError, ValueError, StopIteration):
             mend = "Check that the address ends in /v1."
             raise self._failed(f"lists no model: {_quoted(response)}", mend) from None
-        if self.base and self.base["id"] != base["id"]:
-            raise self._unavailable(f"now serves {shorten(base['id'])}")
+        for key in _IDENTITY if self.base else ():
+            if base.get(key) != self.base.get(key):
+                raise self._unavailable(
+                    f"now serves another model, whose {key} is {shorten(base.get(key))}"
+                )
         self.base = base
 
     async def complete(self, body: wire.Body, adapter: Path | None) -> Any:
@@ -66,10 +72,11 @@ class Replica:
         name = body["model"]
         async with self._room:
             if adapter:
-                await self._load(name, adapter)
+                await asyncio.shield(self._loading(name, adapter))
             response = await self._ask("completions", body, None)
         if response.status_code == 404:
-            self._loaded.discard(name)
+            if (load := self._loads.get(name)) and load.done():
+                del self._loads[name]
             raise self._unavailable(f"has lost {name}")
         if not response.is_success:
             raise self._failed(f"refused a request: {_quoted(response)}", "Read its log.")
@@ -77,32 +84,35 @@ class Replica:
             return response.json()
 
     async def unload(self, name: str) -> None:
-        """A server that cannot be reached has most likely forgotten it."""
-        async with self._loading:
-            self._loaded.discard(name)
-            with suppress(RunError):
-                await self._ask("unload_lora_adapter", wire.unloading(name), _UNLOADING_SECONDS)
+        """If the server cannot be reached, `connect` tries again."""
+        if load := self._loads.get(name):  # it must not overtake that
+            await asyncio.wait([load], timeout=_UNLOADING_SECONDS)
+        with suppress(RunError):
+            await self._ask("unload_lora_adapter", wire.unloading(name), _UNLOADING_SECONDS)
+            self._loads.pop(name, None)
 
     async def close(self) -> None:
         await self._client.aclose()
 
+    def _loading(self, name: str, folder: Path) -> asyncio.Task[None]:
+        """Requests share it. It outlives those that are cancelled, as the server's work does."""
+        load = self._loads.get(name)
+        if load is None or (load.done() and load.exception()):
+            load = self._loads[name] = asyncio.create_task(self._load(name, folder))
+            load.add_done_callback(lambda _: load.cancelled() or load.exception())  # none may wait
+        return load
+
     async def _load(self, name: str, folder: Path) -> None:
-        if name in self._loaded:
-            return
-        async with self._loading:
-            if name in self._loaded:
-                return
-            body = wire.loading(name, folder)
-            response = await self._ask("load_lora_adapter", body, _LOADING_SECONDS)
-            if not (response.is_success or "already" in response.text):
-                raise self._failed(
-                    f"did not load an adapter: {_quoted(response)}",
-                    f"It must find {folder.parent} under that same path. Start burnish serve with "
-                    "--adapters and that folder or one above it. Start vLLM with --enable-lora, "
-                    "a --max-lora-rank that is high enough, and "
-                    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True.",
-                )
-            self._loaded.add(name)
+        body = wire.loading(name, folder)
+        response = await self._ask("load_lora_adapter", body, _LOADING_SECONDS)
+        if not (response.is_success or "has already been" in response.text):
+            raise self._failed(
+                f"did not load an adapter: {_quoted(response)}",
+                f"It must find {folder.parent} under that same path. Start burnish serve with "
+                "--adapters and that folder or one above it. Start vLLM with --enable-lora, "
+                "a --max-lora-rank that is high enough, and "
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True.",
+            )
 
     async def _ask(
         self, route: str, body: wire.Body | None, seconds: float | None
