@@ -150,6 +150,11 @@ def test_only_the_same_job_is_resumed(reference, tiny):
         predict()
 
 
+def test_other_files_beside_the_adapter_are_no_part_of_the_job(reference):
+    Path("adapter/adapter_notes").mkdir()
+    assert [predict(to="adapter/adapter_replies.jsonl").resumed for _ in range(2)] == [0, 12]
+
+
 @pytest.mark.parametrize("theirs", [b"notes", b'{"input": "a"}\n', b"[1]\n", b"\n", bytes(9)])
 def test_a_file_of_the_users_is_left_alone(reference, theirs):
     OUT.write_bytes(theirs)

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -21,6 +22,7 @@ from burnish.config.schema import ComputeConfig
 from burnish.display.progress import showing_progress
 from burnish.errors import BurnishError, InputError, shorten, suggest
 from burnish.redaction import protect, redact
+from burnish.runs.folder import ADAPTER_CONFIG
 from burnish.training.progress import Say
 
 _PROGRESS_SECONDS = 5
@@ -153,8 +155,9 @@ def _cautions(trained: Trained) -> Iterator[str]:
 def _identity(trained: Trained) -> list[object]:
     """All that a run contributes to a reply."""
     digests = []
-    for path in sorted(trained.folder.glob("adapter_*")):
-        with path.open("rb") as file:
+    for name in (ADAPTER_CONFIG, "adapter_model.safetensors"):
+        # Loading the adapter says what is wrong with it.
+        with suppress(OSError), (trained.folder / name).open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     config = trained.config
     drawing = config.train.model_dump(mode="json", include={"stop_sequences", "structured_outputs"})
