@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import signal
 from dataclasses import replace
 
 import pytest
@@ -59,6 +60,11 @@ def assert_same_logits(model, reference, ids=IDS):
 
 def card_of(folder):
     return (folder / "README.md").read_text()
+
+
+def example_in(card):
+    (code,) = (one.content for one in MarkdownIt().parse(card) if one.type == "fence")
+    return code
 
 
 @pytest.fixture
@@ -186,7 +192,7 @@ def test_a_run_is_exported_with_its_template_and_an_honest_card(project, monkeyp
         assert f"from {verdict.base.score:.3f} to {verdict.tuned.score:.3f}" in card.text
         assert str(project.folder.parent) not in card.content
         assert "<script>" not in MarkdownIt().render(card.text)
-        (code,) = (one.content for one in MarkdownIt().parse(card.text) if one.type == "fence")
+        code = example_in(card.text)
         monkeypatch.chdir(folder)
         capsys.readouterr()
         exec(code.replace(repr(project.model.name), repr(str(project.model))), {})
@@ -200,6 +206,21 @@ def test_a_run_is_exported_with_its_template_and_an_honest_card(project, monkeyp
         assert "checkpoint of step 10" in card
         assert not any(word in MarkdownIt().render(card) for word in ("Better", SECRET, "<script>"))
         assert not any("optim" in name for name in early.files)
+
+
+def test_the_cards_example_replies_as_burnish_does_despite_the_bases_penalty(
+    tiny, tmp_path, monkeypatch
+):
+    base = shutil.copytree(tiny.source.folder, tmp_path / "base")
+    (base / "generation_config.json").write_text('{"repetition_penalty": 1.5, "eos_token_id": 1}')
+    reference = saved_adapter(Loaded.of(base), tmp_path / "adapter")
+    monkeypatch.chdir(export(tmp_path / "adapter", tmp_path / "out", format="merged").path)
+    names = {}
+    exec(example_in(card_of(tmp_path / "out")).replace(": 256,", ": 12,"), names)
+    output, reply = names["output"][0].tolist(), names["reply"].tolist()
+    with torch.no_grad():
+        likeliest = reference_logits(reference, output[:-1]).argmax(-1)
+    assert reply == likeliest[-12:].tolist()
 
 
 def test_a_base_that_has_changed_is_refused(project):
@@ -253,6 +274,24 @@ def test_a_disk_that_is_or_becomes_full_leaves_nothing(adapter, monkeypatch):
             export(adapter, out, format="merged")
     assert [*out.iterdir(), *sorted(adapter.parent.iterdir())] == [adapter, out]
     assert export(adapter, out, format="merged").path == out
+
+
+def test_an_interrupt_that_torch_turns_into_an_error_is_still_one(adapter, monkeypatch):
+    def as_torch_does(*_, **__):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise ValueError("could not determine the shape of object") from None
+
+    monkeypatch.setattr(merged, "save_file", as_torch_does)
+    with pytest.raises(KeyboardInterrupt):
+        export(adapter, adapter.with_name("out"), format="merged")
+    assert [*adapter.parent.iterdir()] == [adapter]
+
+
+def test_an_empty_folder_that_was_private_stays_so(adapter):
+    (out := adapter.with_name("out")).mkdir(0o700)
+    assert export(adapter, out).path.stat().st_mode & 0o777 == 0o700
 
 
 def test_what_appears_meanwhile_is_not_replaced(tmp_path):

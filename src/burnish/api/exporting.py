@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, get_args
 from jinja2 import TemplateError
 
 from burnish.api.trained import Trained
+from burnish.blocking import interruptible
 from burnish.display.progress import showing_progress
 from burnish.errors import InputError, shorten, suggest
 from burnish.exporting.card import CARD_FILE, Card
@@ -63,7 +64,8 @@ def export(
             )
         repository.check()
     with showing_progress(None if quiet else sys.stderr) as say:
-        exporter = _Exporter(trained, source, say)
+        with interruptible():
+            exporter = _Exporter(trained, source, say)
         result = exporter.write(path, format, None if format == "peft" else dtype or "float32")
         if repository:
             say(f"Uploading to {upload}, which is {'public' if public else 'private'}…")
@@ -117,7 +119,7 @@ class _Exporter:
         numbers = sum(weight.numel() for weight in self._adapter.weights.values())
         numbers = self._model.shape.parameters if dtype else numbers
         check_room(path, numbers * (4 if dtype in (None, "float32") else 2))
-        with filling(path) as folder:
+        with filling(path) as folder, interruptible():
             if dtype:
                 rounding = self._merge(folder, dtype, gguf)
             else:

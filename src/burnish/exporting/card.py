@@ -173,7 +173,10 @@ class Card:
             yield "inputs = tokenizer('Hello', return_tensors='pt')"
         most = self.config.train.max_completion_tokens
         yield f"ending = {{'max_new_tokens': {most}, 'eos_token_id': {[*self.template.stop_ids]}}}"
-        yield "output = model.generate(**inputs, **ending, do_sample=False)"
+        # transformers applies a model's own penalty even to greedy replies. Burnish has none.
+        penalty = source.read_json("generation_config.json").get("repetition_penalty")
+        greedy = "do_sample=False" + ("" if penalty in (None, 1) else ", repetition_penalty=1.0")
+        yield f"output = model.generate(**inputs, **ending, {greedy})"
         yield "reply = output[0, inputs['input_ids'].shape[1] :]"
         yield "print(tokenizer.decode(reply, skip_special_tokens=True))"
 

@@ -51,6 +51,8 @@ def filling(path: Path) -> Iterator[Path]:
     try:
         with staged(path) as folder:
             yield folder
+            if path.is_dir():  # it may have been made private
+                shutil.copymode(path, folder)
     except (OSError, SafetensorError) as error:
         if getattr(error, "errno", None) in (errno.EEXIST, errno.ENOTEMPTY):
             raise _taken(path) from None
