@@ -104,7 +104,7 @@ def test_1_holds_for_each_adapter_in_a_batch(load, model, burst, tolerance, tmp_
     loaded = load(*model)
     adapters = unlike_adapters(loaded)
     requests = requests_for(adapters)
-    sampler = LocalSampler(loaded.model, loaded.compute(budget=32, sequences=10), serving=True)
+    sampler = LocalSampler(loaded.model, loaded.compute(budget=32, sequences=10))
     rows = spy(monkeypatch, sampler._batch.decoding, "step", len)
     turns = sample_all(sampler, requests)
     assert max(rows) == 10
@@ -222,6 +222,23 @@ def test_replies_go_on_during_a_long_prefill_which_stops_when_it_is_cancelled(ti
 
     assert_as_alone(tiny, requests, asyncio.run(scenario()))
     assert sampler.prefilled_tokens == 399 + 2
+
+
+@pytest.mark.parametrize("name", [TUNED, "gpt2"])
+def test_a_servers_reply_starts_without_waiting_for_later_prompts(load, name):
+    loaded, shared = load(name), (6,) * 90
+    prompts = [(5, 5), (*shared, 7, 7), (*shared, 8, 8), (*shared, 9, 9), (7,) * 60]
+    sampler, read = LocalSampler(loaded.model, loaded.compute(budget=40), serving=True), []
+    requests = [Request(prompt, Sampling(0.0, 1)) for prompt in prompts]
+
+    async def scenario():
+        def note(_):
+            read.append(sampler.prefilled_tokens)
+
+        return await asyncio.gather(*(sampler.sample(one, note) for one in requests))
+
+    assert_as_alone(loaded, requests, asyncio.run(scenario()))
+    assert read == [1, 1 + 91, 92 + 2, 92 + 2, 94 + 59]  # what is cached takes no room in a pass
 
 
 def test_requests_are_counted_as_running_or_waiting(tiny):

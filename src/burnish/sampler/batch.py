@@ -62,6 +62,8 @@ class Batch:
 
     def _continue_prefill(self) -> list[Generation]:
         """Returns the requests that have failed."""
+        if self._serving and not self._prefill:
+            self._put_off_what_needs_another_pass()
         wanted = {
             prompt: alive
             for prompt, group in self._admitted[0].items()
@@ -77,6 +79,16 @@ class Batch:
         self._admitted.popleft()
         self._prefill = None
         return self._start(wanted, prefill) if wanted else []
+
+    def _put_off_what_needs_another_pass(self) -> None:
+        """Prompts that are placed together start together, so the first would wait for the last."""
+        groups, room = list(self._admitted[0].items()), self._compute.token_budget
+        for place, (prompt, _) in enumerate(groups):
+            room -= self._prefixes.missing(prompt.owner, prompt.ids[:-1])
+            if room < 0 < place:
+                self._admitted[0] = dict(groups[place:])
+                self._admitted.appendleft(dict(groups[:place]))
+                return
 
     def _start(self, admitted: Admitted, prefill: Prefill) -> list[Generation]:
         """Returns those that cannot."""

@@ -21,8 +21,7 @@ class Prefill:
         self._paths: dict[Prompt, list[int]] = {}
         by_owner: dict[Owner, list[Prompt]] = {}
         for prompt in prompts:
-            owner = Owner(prompt.adapter and prompt.adapter.key, prompt.salt)
-            by_owner.setdefault(owner, []).append(prompt)
+            by_owner.setdefault(prompt.owner, []).append(prompt)
         owners: list[Owner] = []
         for owner, own in by_owner.items():
             owners += [owner] * self._plant(own)

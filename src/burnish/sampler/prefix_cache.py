@@ -28,6 +28,14 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._slots)
 
+    def missing(self, owner: Owner, tokens: Sequence[int]) -> int:
+        """How many of them would have to be computed."""
+        slot = None
+        for held, token in enumerate(tokens):
+            if (slot := self._slots.get((owner, slot, token))) is None:
+                return len(tokens) - held
+        return 0
+
     def place(self, forest: Forest, owners: Sequence[Owner]) -> tuple[list[int], list[int]]:
         """From each node's owner: its slot, and the nodes whose slots are yet to be filled."""
         parents = forest.parents()

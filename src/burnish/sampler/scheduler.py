@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from burnish.sampler.generation import Generation
+from burnish.sampler.prefix_cache import Owner
 from burnish.types import Ids
 
 if TYPE_CHECKING:
@@ -22,6 +23,10 @@ class Prompt(NamedTuple):
     ids: Ids
     adapter: "Adapter | None"
     salt: str
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.adapter and self.adapter.key, self.salt)
 
 
 Admitted = dict[Prompt, list[Generation]]
