@@ -62,6 +62,14 @@ def test_a_prompts_scores_are_pefts_and_come_in_pieces(model_folder, name, tmp_p
     assert asyncio.run(sampler.score(prompt[:1], None)) == []
 
 
+def test_a_server_that_is_stopping_can_end_the_scoring_of_a_prompt(tiny):
+    def on_progress():
+        raise RunError("It is stopping.")
+
+    with pytest.raises(RunError, match="stopping"):
+        asyncio.run(LocalSampler(tiny.model, tiny.compute(), on_progress).score((5, 6, 7), None))
+
+
 def test_a_prompt_that_cannot_be_scored_is_refused(tiny):
     sampler = LocalSampler(tiny.model, tiny.compute())
     for prompt in (), (5, VOCABULARY), (5,) * 513:

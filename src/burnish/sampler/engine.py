@@ -129,6 +129,7 @@ class LocalSampler:
         tokens: list[Token] = []
         for piece in score(self._model, hidden, with_placeholders(prompt[1:]), likeliest):
             tokens += piece
+            self._on_progress()
             await asyncio.sleep(0)
         return tokens
 
