@@ -24,6 +24,7 @@ from tiny import BOS, END, VOCABULARY, assert_close, reference_logits, sample_al
 
 import burnish
 from burnish.api.serving_plan import Lineup
+from burnish.api.trained import Trained
 from burnish.config.schema import TEACHER_KEY
 from burnish.errors import InputError
 from burnish.images import with_placeholders
@@ -161,6 +162,24 @@ def test_a_requests_system_message_takes_the_place_of_the_runs(server, tiny, sys
     prompt, _ = ids_of(server, "job", chat, max_tokens=1)
     assert prompt == tiny.template.prompt(chat if system else chat[1:]).ids
     assert prompt.count(END) == 1 + bool(system)  # the user's is only text
+
+
+def test_a_run_from_before_spacing_was_read_is_talked_to_as_it_was_trained(server, made):
+    written = "{% for m in messages %}[{{ m.role }}] {{ m.content }}<|end|>{% endfor %}"
+    written += "{% if add_generation_prompt %}[assistant]{% endif %}"
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}]
+    prompts = []
+    for name, spaces in ("recent", True), ("early", None):
+        run = shutil.copytree(made.run, made.allowed / name)
+        manifest = json.loads((run / "run.json").read_text())
+        manifest |= {"chat_template": written, "spaces_replies": spaces, "system": None}
+        (run / "run.json").write_text(json.dumps(manifest))
+        server.load(name, run / "adapter")
+        prompts.append(ids_of(server, name, chat, max_tokens=1)[0])
+        server.unload(name)
+        trained = Trained.find(run)
+        assert prompts[-1] == trained.template(trained.source()).prompt(chat).ids
+    assert prompts[0] != prompts[1]
 
 
 def test_logprobs_are_those_of_peft(server, made, tiny, tmp_path):

@@ -41,14 +41,15 @@ class Models:
         self._template = lru_cache(maxsize=32)(self._make_template)
 
     def untrained(self) -> Served:
-        template = partial(self._template, None, None, "{}")
+        template = partial(self._template, None, None, "{}", True)
         name, defaults = self._lineup.model, Config.model_construct()
         return Served(name, self._source.id, None, defaults, None, template)
 
     def trained(self, name: str, trained: Trained) -> Served:
         config, root = trained.config, str(trained.folder.absolute())
         choices = (config.thinking, trained.written, json.dumps(config.image_processor))
-        template = partial(self._template, *choices)
+        spaces_replies = not trained.run or bool(trained.manifest().get("spaces_replies"))
+        template = partial(self._template, *choices, spaces_replies)
         return Served(name, root, trained.adapter(self.base), config, trained.system, template)
 
     def read(self, name: str, folder: Path) -> Served:
@@ -57,11 +58,14 @@ class Models:
         return self.trained(name, trained)
 
     def _make_template(
-        self, thinking: bool | None, written: str | None, options: str
+        self, thinking: bool | None, written: str | None, options: str, spaces_replies: bool
     ) -> ChatTemplate:
         """All share one tokenizer, since its vocabulary for grammars is slow to build."""
         source = self._source
         vision = Vision.of(source.folder, source.trusted, json.loads(options))
-        return ChatTemplate(
+        template = ChatTemplate(
             self.limits.tokenizer, source.stop_ids(), None, thinking, written, vision
         )
+        if not spaces_replies:
+            template.ignore_spacing()  # as the run was trained
+        return template
