@@ -49,6 +49,7 @@ def test_another_address_than_loopback_needs_a_key(project):
         ({"api_key": "ключ"}, "cannot carry", 3),
         ({"max_queue": 0}, "max_queue", 2),
         ({"adapters": ""}, "no name", 2),
+        ({"adapters": __file__}, "is a file", 2),
         ({"max_context_tokens": 513}, "context is 512", 2),
     ],
 )

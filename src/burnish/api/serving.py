@@ -52,10 +52,12 @@ def serve(
     folders = [adapters] if isinstance(adapters, str | os.PathLike) else adapters
     if not all(map(os.fspath, folders)):  # a script's empty variable must not allow its folder
         raise InputError("A folder of adapters has no name.", where="--adapters", mend="Name it.")
+    allowed = [Path(folder).expanduser().absolute() for folder in folders]
+    for file in filter(os.path.isfile, allowed):
+        raise InputError(f"{file} is a file.", where="--adapters", mend="Name a folder.")
     given, key = [os.fspath(run) for run in runs], choose_key(api_key)
     with bound(host, port, key is not None) as listener:
         lineup = Lineup.of(given, revision, trust_remote_code, overrides or {})
-        allowed = [Path(folder).expanduser().absolute() for folder in folders]
 
         def announce(url: str) -> None:
             write(f"Serving {', '.join(lineup.names)} at {url}", sys.stdout)

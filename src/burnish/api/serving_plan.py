@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
-from burnish.api.trained import Trained
+from burnish.api.trained import Trained, checked_compute
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError, shorten, suggest
 from burnish.runs.folder import ADAPTER_CONFIG, RunFolder, is_run_name
@@ -103,12 +101,7 @@ def _wanted(runs: Sequence[Trained], overrides: Mapping[str, Any]) -> ComputeCon
         settings["quantization"] = _agreed(kinds, "quantization", "--set compute.quantization")
     if any(one.wanted.backend == "general" for one in runs):
         settings.setdefault("backend", "general")
-    try:
-        return ComputeConfig(**settings)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        cause = f"compute.{problem['loc'][0]} cannot be {shorten(repr(problem['input']))}."
-        raise InputError(cause, where="--set", mend=f"{problem['msg']}.") from None
+    return checked_compute(settings)
 
 
 def _agreed(values: set[T], what: str, flag: str) -> T | None:
