@@ -171,7 +171,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--reply-tokens", type=int, default=32)
     parser.add_argument("--may-stop", action="store_true", help="For a server without ignore_eos.")
     parser.add_argument("--json", action="store_true", help="Print a line of JSON for each row.")
-    return bool(asyncio.run(measure(parser.parse_args(arguments))))
+    asked = parser.parse_args(arguments)
+    try:
+        return bool(asyncio.run(measure(asked)))
+    except openai.OpenAIError as error:  # before anything is measured
+        sys.exit(f"{asked.url}: {error}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
     python benchmarks/serving_adapters.py
 
 It reports errors, whether each greedy reply equals that of its adapter alone, the server's memory
-over a long load, and the throughput beside that of a single adapter.
+over a long load, and the throughput beside that of a single adapter. It fails on any error, or any
+reply that differs.
 """
 
 import argparse
@@ -85,7 +86,7 @@ class Trial:
         found = [None if isinstance(one, Exception) else one for one in results]
         return found, sum(len(one or ()) for one in found) / seconds
 
-    async def equality(self, tokens: int) -> None:
+    async def equality(self, tokens: int) -> bool:
         prompts = [self.prompt(5) for _ in range(PROMPTS_AN_ADAPTER)]
         asked = [(name, prompt, tokens) for prompt in prompts for name in self._names]
         alone, _ = await self.replies(asked, clients=1)
@@ -95,6 +96,7 @@ class Trial:
         equal = sum(bool(one) and one == alone[at] for at, one in zip(places, mixed, strict=True))
         print(f"Equal to the same request, served alone: {equal} of {len(mixed)}")
         print(f"Distinct replies among those served alone: {len(set(alone))} of {len(alone)}")
+        return equal == len(mixed)
 
     async def throughput(self, tokens: int, rounds: int) -> None:
         """In turns, so that a machine whose speed drifts treats both alike."""
@@ -138,11 +140,11 @@ class Trial:
 async def measure(url: str, pid: int, names: Sequence[str], asked: argparse.Namespace) -> int:
     async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
         trial = Trial(client, names, asked.clients)
-        await trial.equality(tokens=16)
+        all_equal = await trial.equality(tokens=16)
         await trial.throughput(tokens=32, rounds=asked.rounds)
         await trial.memory(psutil.Process(pid), asked.requests, tokens=2)
     print(f"Errors: {len(trial.errors)} of {trial.requests} requests", *trial.errors[:3], sep="\n")
-    return len(trial.errors)
+    return bool(trial.errors) or not all_equal
 
 
 def main() -> int:
@@ -157,7 +159,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         adapters = save_adapters(asked.model, Path(folder), asked.adapters)
         with server_of(adapters, asked.set) as (url, pid):
-            return bool(asyncio.run(measure(url, pid, [one.name for one in adapters], asked)))
+            return asyncio.run(measure(url, pid, [one.name for one in adapters], asked))
 
 
 if __name__ == "__main__":
