@@ -429,7 +429,7 @@ def test_a_run_trains_evaluates_and_chats_under_its_controls(project):
     project.reward("float(reply.count('a'))")
     train = """max_steps = 2\ntop_p = 0.9\nmask_truncated = true\nstop_sequences = ["!"]
     structured_outputs = { regex = "[ac]{2}(!x)?" }"""
-    project.configure("grpo", train)
+    project.configure("grpo", train, rest='[compute]\ndtype = "float32"')
     burnish.train(project.config, quiet=True, skip_check=True)
     assert all(s["logprob_mismatch"] < 1e-4 and s["grad_norm"] > 0 for s in project.lines())
     replies = [one["reply"] for n in ("base", "step-2") for one in project.lines(f"eval/{n}.jsonl")]

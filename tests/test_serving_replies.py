@@ -137,9 +137,9 @@ def test_a_completion_is_its_tokens_text_up_to_any_stop(prompt, written, stop, e
 
 def test_a_chat_that_is_cut_within_a_character_is_streamed_once():
     template = sentencepiece()
-    chunks, _ = drawn(choice_for(template), template, template.encode_rest("ab\n😀€")[:-1])
+    chunks, whole = drawn(choice_for(template), template, template.encode_rest("ab\n😀€")[:-1])
     streamed = "".join(one["delta"].get("content", "") for one in chunks)
-    assert streamed.rstrip("\ufffd") == "ab\n😀"
+    assert streamed == whole["message"]["content"] == "ab\n😀\ufffd"
 
 
 def test_stop_ids_of_a_requests_own_act_and_need_no_new_vocabulary():

@@ -7,7 +7,8 @@ from burnish.model.distribution import pack
 from burnish.sampler.constraint import Constraint
 from burnish.sampler.grammar import Grammar, vocabulary_of
 from burnish.sampler.protocol import Request
-from burnish.sampler.text import AnswerStream, StopFinder, TextStream, text_of
+from burnish.sampler.text import AnswerStream, StopFinder, TextStream
+from burnish.templates.decoding import text_of
 
 
 class Guide:

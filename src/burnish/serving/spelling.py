@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from burnish.sampler.grammar import vocabulary_of
-from burnish.sampler.text import UNFINISHED, text_of
+from burnish.templates.decoding import UNFINISHED, text_of
 from burnish.types import Ids
 
 

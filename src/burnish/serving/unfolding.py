@@ -4,7 +4,7 @@ import re
 
 from burnish.messages import make_reply
 from burnish.sampler.protocol import Request
-from burnish.sampler.text import UNFINISHED, TextStream, undecided
+from burnish.sampler.text import TextStream, undecided
 from burnish.templates.chat import ChatTemplate, Prompt
 from burnish.types import CLOSE_THINKING, OPEN_THINKING, Reply
 
@@ -52,9 +52,7 @@ def _without_start(text: str, *marks: str) -> str:
 
 
 def _shown(given: str, whole: str) -> int:
-    """If a reply is cut within a character, SentencePiece spoils those just before it too."""
-    is_spoilt = whole.endswith(UNFINISHED) and given.startswith(whole.rstrip(UNFINISHED))
-    return len(given) if is_spoilt else len(whole) - len(_growth(given, whole)[0])
+    return len(whole) - len(_growth(given, whole)[0])
 
 
 def _growth(given: str, now: str) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from burnish.images import with_placeholders
+from burnish.templates.decoding import text_of
 from burnish.types import CLOSE_THINKING, OPEN_THINKING, Ids
 
 # A Unicode noncharacter. Put inside a special token that a message spells out, it makes the
@@ -50,8 +51,7 @@ class Tokens:
         return (first,) if first == self._tokenizer.bos_token_id else ()
 
     def decode(self, ids: Sequence[int]) -> str:
-        known = list(with_placeholders(ids))
-        return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
+        return text_of(self._tokenizer, list(with_placeholders(ids)))
 
     def largest_ordinary_id(self) -> int:
         vocabulary = self._tokenizer.get_vocab().items()

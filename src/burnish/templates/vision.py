@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # Between Unicode noncharacters, an image's number in the conversation and its digest.
 TAG = re.compile("(\ufdd1\\d+:[0-9a-f]{64}\ufdd2)")
 
+_REMEMBERED_IMAGES = 1_000_000
 _FOR_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format"}
 
@@ -90,6 +91,8 @@ class Vision:
             image = pixels_of(images[tag])
             if image.size not in self._spellings:
                 self._spellings[image.size] = self._spell([image])
+            if len(self._sizes) >= _REMEMBERED_IMAGES:  # a server meets new ones for ever
+                self._sizes.clear()
             self._sizes[digest] = image.size
         return self._spellings[self._sizes[digest]]
 
