@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from burnish.config.acting import refuse_ignored
 from burnish.config.mixing import check_outline
-from burnish.config.schema import SECTIONS, TEACHER_KEY, Config, section_of
+from burnish.config.schema import SAMPLER_KEY, SECTIONS, TEACHER_KEY, Config, section_of
 from burnish.errors import InputError, shorten, suggest
 from burnish.redaction import protect, secret_in
 
@@ -80,6 +80,10 @@ def _explain(problem: ErrorDetails) -> InputError:
         mend = f"Make it a section: [{key}], with its keys on the lines below."
     elif key == "compute.device":
         mend = "It should be 'auto', 'cpu', 'mps', 'cuda' or 'cuda:N'."
+    elif path[:2] == ["sampler", "devices"] and problem["type"] != "too_long":
+        key, mend = "sampler.devices", "Each should be 'cpu', 'mps' or 'cuda:N'."
+    elif path[:2] == ["sampler", "url"] and problem["type"] != "too_long":
+        key, mend = "sampler.url", 'Write each like "http://HOST:8000/v1".'
     elif problem["type"] in ("int_type", "float_type") and isinstance(problem["input"], str):
         mend = "It should be a number, without quotes, like 20, 0.001 or 1e-3."
     else:
@@ -97,7 +101,9 @@ def _nearest_key(section: str, name: str) -> str:
     if name in ("system", "reward", "input", "output"):
         home = section if is_member else "environment"
         return f"Put it under [{home}], as params = {{ {name} = … }}."
-    if name not in known:
+    if section == "sampler" and name in ("key", "api_key"):
+        return f"Set {SAMPLER_KEY} in your shell."
+    if name not in known and f"{name}s" not in known:
         for other, schema in SECTIONS.items():
             if name in schema.model_fields:
                 place = f"under [{other}]" if other else "above the first section"
