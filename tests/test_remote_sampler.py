@@ -198,7 +198,7 @@ def test_a_replica_that_fails_is_left_out(project, relay, monkeypatch, failure):
         return None
 
     def break_it():
-        monkeypatch.setattr(replica, "SILENCE_SECONDS", 3)
+        monkeypatch.setattr(replica, "SILENCE_SECONDS", 1.5)
         broken.set()
 
     monkeypatch.setattr(fleet, "CHECK_SECONDS", 0.1)
@@ -324,6 +324,12 @@ def test_an_unloading_waits_for_the_loading_of_a_cancelled_request(relay, server
     assert "step-1" not in held_by(server)
 
 
+def test_one_missed_check_is_no_outage(relay):
+    misses = [(408, {})]
+    with_replica(relay(lambda *_: misses and misses.pop()), replica.Replica.check)
+    assert not misses
+
+
 def test_a_replica_that_comes_back_with_other_weights_is_not_taken(relay):
     card = {"id": "served", "root": "models/tiny"}
 
@@ -425,7 +431,10 @@ def test_a_wrong_key_or_address_is_named(project, relay, monkeypatch):
         ('url = "http://127.0.0.1:1/v1"\ndevices = ["cpu"]', "", "either url or devices"),
         ('url = "http://me:secret@127.0.0.1:1/v1"', "", "not a plain URL"),
         ('url = ["localhost:8000"]', "", "not a plain URL"),
-        ('devices = ["gpu"]', "", "sampler.devices"),
+        ('devices = ["cuda"]', "", "(?s)sampler.devices cannot.*'cuda:N'"),
+        ('device = "cpu"', "", "Did you mean 'devices'"),
+        ("url = 8000", "", "HOST:8000"),
+        ('api_key = "secret"', "", "BURNISH_SAMPLER_KEY"),
         ('devices = ["cuda:1", "cuda:1"]', "", "named twice"),
         ('devices = "cpu"', 'structured_outputs = { choice = ["a", "b"] }', "cannot report"),
     ],

@@ -12,7 +12,7 @@ from burnish.config.servers import authorization
 from burnish.errors import RunError, shorten
 from burnish.sampler.remote import wire
 
-SILENCE_SECONDS = 60.0  # after which a server that does not answer is taken to hang
+SILENCE_SECONDS = 30.0  # a server that twice does not answer in this time is taken to hang
 _LOADING_SECONDS, _UNLOADING_SECONDS, _BUSY_SECONDS = 300.0, 10.0, 1.0
 _AT_ONCE = 256  # each takes a connection
 _IDENTITY = ("id", "root", "quantization")  # of the model that passed the probe
@@ -53,7 +53,10 @@ class Replica:
 
     async def check(self) -> None:
         """That it answers, and has not come back with another model."""
-        response = await self._ask("models", None, SILENCE_SECONDS)
+        try:
+            response = await self._ask("models", None, SILENCE_SECONDS)
+        except Unavailable:  # a long update may have held up this process past the deadline
+            response = await self._ask("models", None, SILENCE_SECONDS)
         try:
             listed = response.json()["data"]
             base = next(one for one in listed if one["id"] and not one.get("parent"))

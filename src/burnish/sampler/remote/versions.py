@@ -48,8 +48,7 @@ class Versions:
 
     async def withdraw_all(self) -> None:
         """Also those that a killed attempt left behind."""
-        await asyncio.gather(*self._withdrawals)
-        await asyncio.gather(*map(self._withdraw, self._folder.glob("step-*")))
+        await asyncio.gather(*self._withdrawals, *map(self._withdraw, self._folder.glob("step-*")))
         self._paths.clear()
         shutil.rmtree(self._folder, ignore_errors=True)
 
