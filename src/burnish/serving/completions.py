@@ -13,12 +13,13 @@ from burnish.openai_api.errors import ApiError
 from burnish.openai_api.fields import Body, GenerationRequest, Likeliest, Neutral
 from burnish.openai_api.responses import Envelope, Json
 from burnish.sampler.protocol import Request
-from burnish.sampler.text import UNFINISHED, TextStream, undecided
+from burnish.sampler.text import TextStream, undecided
 from burnish.serving import grammars
 from burnish.serving.choice import Choice, Order, tokens_of
 from burnish.serving.drawing import Limits, each_choice, with_controls
 from burnish.serving.served import Served
 from burnish.serving.spelling import Speller
+from burnish.templates.decoding import UNFINISHED
 from burnish.types import Ids, Sample, Sampling, Token
 
 _USUAL_TOKENS = 16  # OpenAI's default
