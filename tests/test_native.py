@@ -48,14 +48,21 @@ def assert_near(found, expected, tolerance=1e-5):
     assert (found - expected).norm() <= tolerance * max(expected.norm(), 1)
 
 
+def operations(built, dtype):
+    """In bfloat16 only where the processor has AMX, and else in int16 again."""
+    return NativeOperations(built, "int16" if dtype == "bfloat16" and not built.has_amx else dtype)
+
+
+TOLERANCES = {"float32": 1e-5, "int16": 3e-4, "bfloat16": 1e-2}
+dtypes = st.sampled_from(list(TOLERANCES))
 layers = st.lists(
     st.tuples(st.sampled_from([0, 1, 5, 16]), st.integers(1, 130)), min_size=1, max_size=3
 )
 
 
 @quick
-@given(st.sampled_from([1, 7, 9, 200]), st.integers(1, 420), layers, st.booleans(), st.booleans())
-def test_products_and_their_gradients(built, rows, inputs, layers, biased, in_int16):
+@given(st.sampled_from([1, 7, 9, 200]), st.integers(1, 420), layers, st.booleans(), dtypes)
+def test_products_and_their_gradients(built, rows, inputs, layers, biased, dtype):
     factors = [((noise(r, inputs), noise(n, r) / 9) if r else None, n) for r, n in layers]
     outputs = sum(n for _, n in layers)
     weight, bias = noise(outputs, inputs), noise(outputs) if biased else None
@@ -71,8 +78,23 @@ def test_products_and_their_gradients(built, rows, inputs, layers, biased, in_in
         learned = lora.take_gradients() if lora else ()
         return [out, grad_x, kernel.forward(x), *learned]
 
-    for pair in zip(results(NativeOperations(built, in_int16)), results(TORCH), strict=True):
-        assert_near(*pair, 3e-4 if in_int16 else 1e-5)
+    for pair in zip(results(operations(built, dtype)), results(TORCH), strict=True):
+        assert_near(*pair, TOLERANCES[dtype])
+
+
+@quick
+@given(st.sampled_from([1, 16, 17, 33, 230]), st.integers(1, 420), st.integers(1, 130))
+def test_bfloat16_rounds_only_the_inputs_and_keeps_rows_apart(built, rows, inputs, outputs):
+    if not built.has_amx:
+        pytest.skip("needs AMX")
+    weight, x, grad = noise(outputs, inputs), noise(rows, inputs) ** 3, noise(rows, outputs)
+    kernel, rounded = operations(built, "bfloat16").kernel(weight, None), weight.bfloat16().float()
+    found = kernel.forward(x, grad)
+    assert_near(found, x.bfloat16().float() @ rounded.T + grad)
+    assert_near(kernel.backward(grad), grad.bfloat16().float() @ rounded)
+    x[0, -1] = math.nan
+    spoiled = kernel.forward(x, grad)
+    assert spoiled[0].isnan().all() and torch.equal(spoiled[1:], found[1:])
 
 
 @quick
@@ -82,9 +104,9 @@ def test_products_and_their_gradients(built, rows, inputs, layers, biased, in_in
         min_size=1,
         max_size=4,
     ),
-    st.booleans(),
+    dtypes,
 )
-def test_a_product_with_an_adapter_for_each_stretch_of_rows(built, stretches, in_int16):
+def test_a_product_with_an_adapter_for_each_stretch_of_rows(built, stretches, dtype):
     mixed, rows = [], 0
     for count, rank in stretches:
         layers = [
@@ -96,23 +118,23 @@ def test_a_product_with_an_adapter_for_each_stretch_of_rows(built, stretches, in
     expected = x @ weight.T
     for own, lora in mixed:
         expected[own] += x[own] @ lora.a.T @ lora.b
-    for do in NativeOperations(built, in_int16), TORCH:
+    for do in operations(built, dtype), TORCH:
         found = do.project(x, do.kernel(weight, None), mixed or None).result
-        assert_near(found, expected, 3e-4 if in_int16 else 1e-5)
+        assert_near(found, expected, TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("in_int16", [False, True])
-def test_a_weight_of_many_slabs(built, in_int16):
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_weight_of_many_slabs(built, dtype):
     weight, grad = noise(7001, 50), noise(3, 7001)
-    kernel = NativeOperations(built, in_int16).kernel(weight, None)
-    assert_near(kernel.forward(weight[:3]), weight[:3] @ weight.T, 3e-4)
-    assert_near(kernel.backward(grad), grad @ weight, 3e-4)
+    kernel = operations(built, dtype).kernel(weight, None)
+    assert_near(kernel.forward(weight[:3]), weight[:3] @ weight.T, TOLERANCES[dtype])
+    assert_near(kernel.backward(grad), grad @ weight, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("size", [1e-14, 1.0, 1e14])
 def test_int16_sums_cannot_overflow_and_keep_any_scale(built, size):
     alike = torch.stack([torch.ones(400), -torch.ones(400), noise(400), torch.eye(400)[7]])
-    kernel = NativeOperations(built, True).kernel(alike, None)
+    kernel = NativeOperations(built, "int16").kernel(alike, None)
     assert_near(kernel.forward(alike * size) / size, alike @ alike.T, 3e-4)
     assert not kernel.forward(torch.zeros(2, 400)).any()
 
@@ -121,7 +143,7 @@ def test_int16_sums_cannot_overflow_and_keep_any_scale(built, size):
 def test_int16_does_not_hide_a_value_that_is_not_finite(built, bad):
     x = noise(3, 300)
     x[1, 250] = bad
-    do = NativeOperations(built, True)
+    do = NativeOperations(built, "int16")
     finite = do.kernel(noise(20, 300), None).forward(x).isfinite()
     assert finite.all(1).tolist() == finite.any(1).tolist() == [True, False, True]
     assert not do.kernel(x, None).forward(noise(2, 300))[:, 1].isfinite().any()
@@ -144,7 +166,7 @@ def test_norms_rotations_and_gates(built, rows, heads, half):
         norms = [do.norm(x, weight, 1e-3), do.norm_back(grad, x, weight, 1e-3, onto=x)]
         return [rotated, gated, *do.gate_back(noise(*gated.shape), gate_up), *norms]
 
-    for pair in zip(results(NativeOperations(built, False)), results(TORCH), strict=True):
+    for pair in zip(results(NativeOperations(built, "float32")), results(TORCH), strict=True):
         assert_near(*pair)
 
 
@@ -168,7 +190,7 @@ def test_attention_over_a_forest(built, sequences, shared, window, heads, data):
         mixed, pull_back = do.over_forest(forest, queries, window, rows)(q * 3, k, v)
         return [mixed, *pull_back(grad, k, v)]
 
-    for pair in zip(results(NativeOperations(built, False)), results(TORCH), strict=True):
+    for pair in zip(results(NativeOperations(built, "float32")), results(TORCH), strict=True):
         assert_near(*pair, 3e-5)
 
 
@@ -181,23 +203,26 @@ def test_invariants_1_and_3(built, model_folder, name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama-biases", "qwen3-biases-window"])
-def test_int16_stays_close_to_float32(built, model_folder, name, monkeypatch):
+@pytest.mark.parametrize(("dtype", "limit"), [("int16", 5e-3), ("bfloat16", 5e-2)])
+def test_16_bits_stay_close_to_float32(built, model_folder, name, dtype, limit, monkeypatch):
     monkeypatch.setattr("burnish.model.placement.find_library", lambda: built)
-    exact, rounded = Loaded.of(model_folder(name)), Loaded.of(model_folder(name), "native", "int16")
+    if obstacle := Placement("cpu", dtype, "native").obstacle():
+        pytest.skip(obstacle)
+    exact, rounded = Loaded.of(model_folder(name)), Loaded.of(model_folder(name), "native", dtype)
     turns = sample_all(
         LocalSampler(rounded.model, rounded.compute()), mixed_requests(exact.adapter())
     )
     examples, gradients = [example(turn, advantage=(-1) ** i) for i, turn in enumerate(turns)], []
     for loaded in (exact, rounded):
         learner = Learner(loaded.model, exact.adapter(), loaded.compute())
-        assert learner.backward(examples, Grpo().loss).logprob_mismatch < 5e-3
+        assert learner.backward(examples, Grpo().loss).logprob_mismatch < limit
         gradients.append(torch.cat([weight.grad.flatten() for weight in learner.weights.values()]))
     assert not torch.equal(*gradients)
-    assert_near(*gradients, 1e-2)
+    assert_near(*gradients, 2 * limit)
 
 
 def test_a_changed_default_dtype_is_refused_before_c_writes_anything(built):
-    x, do = noise(4, 64), NativeOperations(built, False)
+    x, do = noise(4, 64), NativeOperations(built, "float32")
     torch.set_default_dtype(torch.bfloat16)
     try:
         with pytest.raises(RunError, match="default dtype"):
@@ -240,6 +265,17 @@ def test_a_run_goes_on_where_its_kernel_is_missing(project, without_a_compiler, 
         burnish.train(project.config, overrides=longer)
     assert burnish.train(project.config, overrides=longer | {"compute.kernel": "plain"}).steps == 6
     assert "Resuming after step 4" in (project.run / "log.txt").read_text()
+
+
+def test_faster_products_do_not_put_torch_ahead_in_the_same_dtype(tiny, monkeypatch):
+    if obstacle := Placement("cpu", "float32", "native").obstacle():
+        pytest.skip(obstacle)
+    monkeypatch.setattr(
+        hardware, "_cached_seconds", lambda one, _: 1 + 9 * (one.kernel == "native")
+    )
+    assert (
+        hardware.rank_placements(tiny.model.shape, "cpu", "float32", "auto")[0].kernel == "native"
+    )
 
 
 def test_a_compilers_error_is_the_reason(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import platform
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import dropwhile
 from pathlib import Path
 
@@ -26,6 +27,7 @@ Shape = Architecture | Outline
 _HANDICAPS = {"float32": 1.0, "int16": 1.1, "bfloat16": 1.25}
 # Of a step's time. Measured on a CPU, and taken to be the same on a GPU.
 _SHARE_IN_PRODUCTS = {"plain": 0.5, "onednn": 0.5, "native": 0.65, "flex": 0.65}
+_SHARE_WITH_AMX = 0.35
 _SMALLEST_PROBE, _LARGEST_PROBE = (2048, 512), (8192, 4096)
 _SAMPLED_ROWS = 128
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -69,8 +71,13 @@ def rank_placements(
     def cost(placement: Placement) -> float:
         return _HANDICAPS[placement.dtype] / operations_per_second(shape, placement)
 
+    def rank(placement: Placement) -> tuple[float, bool]:
+        """However fast torch's products are, its other operations leave it behind the C kernels."""
+        native = replace(placement, kernel="native")
+        return max(cost(placement), cost(native) if native in allowed else 0), placement != native
+
     if least_bytes <= free_memory(device):
-        ranked = sorted(allowed, key=cost) if len(allowed) > 1 else allowed
+        ranked = sorted(allowed, key=rank) if len(allowed) > 1 else allowed
         allowed = list(dropwhile(lambda placement: placement.obstacle(shape), ranked))
     if not allowed:
         nearest = max(asked, key=lambda one: one.dtype in DTYPES_OF[one.kernel])
@@ -88,7 +95,8 @@ def operations_per_second(shape: Shape, placement: Placement) -> float:
     outputs, inputs = probe = _probe(shape)
     rows = _SAMPLED_ROWS + 2 * _trained_rows(placement.device)
     in_products = 2 * rows * outputs * inputs / _cached_seconds(placement.for_products, probe)
-    return in_products * _SHARE_IN_PRODUCTS[placement.kernel]
+    uses_amx = (placement.kernel, placement.dtype) == ("native", "bfloat16")
+    return in_products * (_SHARE_WITH_AMX if uses_amx else _SHARE_IN_PRODUCTS[placement.kernel])
 
 
 def _probe(shape: Shape) -> tuple[int, int]:

@@ -145,7 +145,7 @@ def _held_bytes(model: Blueprint, placement: Placement, trained: int | None) -> 
     else:
         weights = _weight_bytes(model, placement.weight_bytes)
         if placement.packs_weights:
-            has_unpacked_head = shape.tied_head or placement.dtype == "bfloat16"
+            has_unpacked_head = shape.tied_head or placement.torch_dtype.itemsize == 2
             table = shape.vocabulary * shape.width * itemsize if has_unpacked_head else 0
             weights = weights * (2 if trained else 1) + table
     # Weights, gradients, two moments, two snapshots, and the fused copies with their gradients.

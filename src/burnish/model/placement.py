@@ -14,7 +14,7 @@ from burnish.model.operations import Operations
 DTYPES_OF = {
     "plain": ("float32", "bfloat16"),
     "onednn": ("float32", "bfloat16"),
-    "native": ("float32", "int16"),
+    "native": ("float32", "int16", "bfloat16"),
     "flex": ("float32", "bfloat16"),
 }
 _DEVICE_OF = {"onednn": "cpu", "native": "cpu", "flex": "cuda"}
@@ -29,7 +29,8 @@ class Placement:
     @property
     def torch_dtype(self) -> torch.dtype:
         """Of what passes between operations."""
-        return torch.bfloat16 if self.dtype == "bfloat16" else torch.float32
+        is_narrow = self.dtype == "bfloat16" and self.kernel != "native"
+        return torch.bfloat16 if is_narrow else torch.float32
 
     @property
     def weight_bytes(self) -> int:
@@ -61,8 +62,10 @@ class Placement:
             heads = (shape.heads, shape.kv_heads, shape.head_width)
             return why_not_flex(torch.device(self.device), self.torch_dtype, *heads)
         if self.kernel == "native":
-            library = find_library()
-            return str(library) if isinstance(library, Unavailable) else None
+            if isinstance(library := find_library(), Unavailable):
+                return str(library)
+            lacks_amx = self.dtype == "bfloat16" and not library.has_amx
+            return "its bfloat16 needs a processor with AMX, and gcc 11" if lacks_amx else None
         kernel = KERNELS[self.for_products.kernel]
         runs = kernel.runs_on(torch.device(self.device), self.torch_dtype)
         return None if runs else "torch lacks it here"
@@ -76,4 +79,4 @@ class Placement:
             return Operations(torch.device(self.device), self.torch_dtype, KERNELS[self.kernel])
         if isinstance(library := find_library(), Unavailable):
             raise library
-        return NativeOperations(library, in_int16=self.dtype == "int16")
+        return NativeOperations(library, self.dtype)

@@ -10,7 +10,7 @@ from burnish.envs.data.raw_text import is_raw
 from burnish.errors import shorten
 from burnish.model.blueprint import Blueprint
 from burnish.model.memory import Compute
-from burnish.model.placement import DTYPES_OF, Placement
+from burnish.model.placement import Placement
 from burnish.templates.chat import ChatTemplate
 from burnish.training.borrowing import Borrowed
 from burnish.training.job import Job
@@ -103,7 +103,7 @@ class Plan:
         could_be = (model.backend, model.quantization) == ("tuned", None)
         if not kernel or not could_be or self.job.requested.compute.kernel != "auto":
             return ""
-        dtype = placement.dtype if placement.dtype in DTYPES_OF[kernel] else "float32"
+        dtype = "float32" if kernel == "native" else placement.dtype  # its others need more
         obstacle = Placement(placement.device, dtype, kernel).obstacle(model.shape)
         return f" (no {kernel} one: {obstacle})" if obstacle else ""
 

@@ -2,11 +2,13 @@
 #pragma once
 #include "vectors.h"
 
+enum { FLOAT32, INT16, BFLOAT16 };
+
 typedef struct {
-    const char *panels;  // [panel, block, input, column] floats, or [.., pair, column, 2] int16
-    const float *steps;  // [panel, block, column]; NULL for floats
+    const char *panels;  // [panel, block, input, column], or in 16 bits [.., pair, column, 2]
+    const float *steps;  // [panel, block, column], for int16
     const float *bias;
-    Size inputs, outputs;
+    Size inputs, outputs, dtype;
 } Weight;
 
 typedef struct {
@@ -42,7 +44,7 @@ typedef struct {
 
 // low = x @ down.T, and out = addend + x @ weight.T + bias + low @ up. `addend` may be `out`.
 // Each row has at most one of the `adapters`, and `low` is as wide as their highest rank.
-// `scratch` has room for the codes and the steps of `x`.
+// `scratch` has room for the codes and the steps of `x`, with AMX_ROWS rows to spare.
 void product(float *out, float *low, const Weight *weight, const Factors *factors, Size adapters,
              const float *x, Size rows, const float *addend, char *scratch);
 

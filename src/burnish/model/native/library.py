@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from burnish.model.native.structs import address
 from burnish.model.processor import processor_name
 
 SOURCES = Path(__file__).parent
+DTYPES = ("float32", "int16", "bfloat16")  # as kernels.h numbers them
 # GCC's OpenMP is the one that torch has loaded, so both use the same threads.
 _COMPILER = "gcc"
 _FLAGS = ("-O3", "-fopenmp", "-fno-math-errno", "-shared", "-fPIC", "-Wl,-Bsymbolic")
@@ -36,10 +37,17 @@ class Unavailable(Exception):
 class Library:
     def __init__(self, path: Path) -> None:
         self._functions = ctypes.CDLL(str(path))
-        self.block_size, self.panel_size = (
+        self.block_size, self.spare_rows = (
             ctypes.c_int64.in_dll(self._functions, name).value
-            for name in ("block_size", "panel_size")
+            for name in ("block_size", "spare_rows")
         )
+        sizes = (ctypes.c_int64 * len(DTYPES)).in_dll(self._functions, "panel_sizes")
+        self.panel_sizes: dict[str, int] = dict(zip(DTYPES, sizes, strict=True))
+
+    @cached_property
+    def has_amx(self) -> bool:
+        """Asking also gets the system's leave to use it."""
+        return bool(self._functions.claim_amx())
 
     def call(self, name: str, *arguments: Argument) -> None:
         """A tensor is passed as its address, so the caller answers for its layout."""

@@ -17,10 +17,8 @@ from burnish.model.operations import Operations, Projected, Rotation
 
 
 class NativeOperations(Operations):
-    def __init__(self, library: Library, in_int16: bool) -> None:
-        super().__init__(
-            torch.device("cpu"), torch.float32, partial(NativeKernel, library, in_int16)
-        )
+    def __init__(self, library: Library, dtype: str) -> None:
+        super().__init__(torch.device("cpu"), torch.float32, partial(NativeKernel, library, dtype))
         self.library, self._call = library, library.call
 
     def project(

@@ -1,6 +1,7 @@
 // A frozen weight and its adapters, applied in one pass over the result.
 //
-// The weight is held as panels of TILE_COLUMNS outputs, each cut into blocks of BLOCK inputs.
+// The weight is held as panels of outputs, each cut into blocks of BLOCK inputs.
+#include "bfloat16.h"
 #include "int16.h"
 #include "kernels.h"
 #include "matrices.h"
@@ -10,7 +11,9 @@
 #define LOW_ROWS 32
 #define LOW_RANKS 8
 
-const Size block_size = BLOCK, panel_size = TILE_COLUMNS;
+const Size block_size = BLOCK, spare_rows = AMX_ROWS;
+const Size panel_sizes[] = {
+    [FLOAT32] = TILE_COLUMNS, [INT16] = TILE_COLUMNS, [BFLOAT16] = AMX_COLUMNS};
 
 typedef struct {
     float *out, *low;
@@ -39,9 +42,10 @@ INLINE Span rows_within(const Factors *f, Size row, Size height) {
 // One share of what some rows need first: their codes, and their way through the first factor.
 static void prepare(const Product *p, Size row, Size share, Size shares) {
     const Size inputs = p->weight->inputs, height = least(LOW_ROWS, p->rows - row);
-    for (Size i = height * share / shares; p->weight->steps && i < height * (share + 1) / shares;
-         i++)
-        quantise_row(p->codes, p->steps, p->x, row + i, p->rows, inputs);
+    for (Size i = row + height * share / shares; i < row + height * (share + 1) / shares; i++) {
+        if (p->weight->dtype == INT16) quantise_row(p->codes, p->steps, p->x, i, p->rows, inputs);
+        if (p->weight->dtype == BFLOAT16) round_row(p->codes, p->x, i, inputs);
+    }
     for (const Factors *f = p->factors; f < p->factors + p->adapters; f++) {
         const Span own = rows_within(f, row, height);
         if (own.start >= own.stop) continue;
@@ -57,24 +61,31 @@ static void prepare(const Product *p, Size row, Size share, Size shares) {
     }
 }
 
-static void project_panel(const Product *p, Size row, Size panel) {
+static void multiply_panel(const Product *p, Size row, Size height, Size panel, Size columns) {
     const Weight *w = p->weight;
-    const Size column = panel * TILE_COLUMNS, columns = least(TILE_COLUMNS, w->outputs - column);
-    const Size height = least(ROWS_AT_ONCE, p->rows - row), blocks = pieces(w->inputs, BLOCK);
-    for (const Factors *f = p->factors; f < p->factors + p->adapters; f++) {
-        const Span own = rows_within(f, row, height);
-        const Span ranks = ranks_that_reach(column, columns, f->parts, f->part_count);
-        for (Size rank = ranks.start; own.start < own.stop && rank < ranks.stop; rank++)
-            for (Size j = column; j < column + columns; j += FLOATS_A_LINE)
-                __builtin_prefetch(f->up + rank * w->outputs + j, 0, 2);
+    const Size blocks = pieces(w->inputs, BLOCK);
+    const Size corner = row * w->outputs + panel * panel_sizes[w->dtype];
+    float *out = p->out + corner;
+    const float *start = p->addend ? p->addend + corner : NULL;
+    if (w->dtype == BFLOAT16) {
+        const Size panel_bytes = blocks * BLOCK * AMX_COLUMNS * sizeof(int16_t);
+        Bfloat16Product whole = {
+            .out = out,
+            .start = start,
+            .stride = w->outputs,
+            .columns = columns,
+            .depth = w->inputs,
+            .codes = p->codes + row * pieces(w->inputs, AMX_DEPTH) * AMX_DEPTH,
+            .weights = w->panels + panel * panel_bytes,
+            .panel_bytes = panel_bytes,
+        };
+        multiply_bfloat16(whole, height);
+        return;
     }
-
-    float *out = p->out + row * w->outputs + column;
-    const float *start = p->addend ? p->addend + row * w->outputs + column : NULL;
     for (Size block = 0; block < blocks; block++, start = out) {
         Size depth = least(BLOCK, w->inputs - block * BLOCK);
         Size in_x = block * p->rows + row, in_weight = (panel * blocks + block) * TILE_COLUMNS;
-        if (w->steps) {
+        if (w->dtype == INT16) {
             Int16Product piece = {
                 .out = out,
                 .start = start,
@@ -93,6 +104,20 @@ static void project_panel(const Product *p, Size row, Size panel) {
             multiply(out, w->outputs, start, x, weights, TILE_COLUMNS, height, depth, columns);
         }
     }
+}
+
+static void project_panel(const Product *p, Size row, Size panel) {
+    const Weight *w = p->weight;
+    const Size column = panel * panel_sizes[w->dtype], height = least(ROWS_AT_ONCE, p->rows - row);
+    const Size columns = least(panel_sizes[w->dtype], w->outputs - column);
+    for (const Factors *f = p->factors; f < p->factors + p->adapters; f++) {
+        const Span own = rows_within(f, row, height);
+        const Span ranks = ranks_that_reach(column, columns, f->parts, f->part_count);
+        for (Size rank = ranks.start; own.start < own.stop && rank < ranks.stop; rank++)
+            for (Size j = column; j < column + columns; j += FLOATS_A_LINE)
+                __builtin_prefetch(f->up + rank * w->outputs + j, 0, 2);
+    }
+    multiply_panel(p, row, height, panel, columns);
     for (const Factors *f = p->factors; f < p->factors + p->adapters; f++) {
         const Span own = rows_within(f, row, height);
         const Span ranks = ranks_that_reach(column, columns, f->parts, f->part_count);
@@ -103,6 +128,7 @@ static void project_panel(const Product *p, Size row, Size panel) {
                  own.stop - own.start, ranks.stop - ranks.start, columns);
     }
     if (w->bias) {
+        float *out = p->out + row * w->outputs + column;
         Strided ones = {&(float){1}, 0, 0};
         multiply(out, w->outputs, out, ones, w->bias + column, 0, height, 1, columns);
     }
@@ -115,15 +141,18 @@ void product(float *out, float *low, const Weight *weight, const Factors *factor
     int16_t *codes = (int16_t *)scratch;
     float *steps = (float *)(codes + pieces(weight->inputs, BLOCK) * rows * BLOCK);
     const Product p = {out, low, weight, factors, adapters, rank, x, addend, rows, codes, steps};
-    const Size panels = pieces(weight->outputs, TILE_COLUMNS), bands = pieces(rows, ROWS_AT_ONCE);
+    const Size panels = pieces(weight->outputs, panel_sizes[weight->dtype]);
+    const Size bands = pieces(rows, ROWS_AT_ONCE);
     const Size shares = rows > 4 * LOW_ROWS ? 1 : most(2, rank / LOW_RANKS);
     Tasks preparing = {pieces(rows, LOW_ROWS) * shares}, multiplying = {bands * panels};
 #pragma omp parallel
     {
         EACH_TASK (task, preparing) prepare(&p, task / shares * LOW_ROWS, task % shares, shares);
 #pragma omp barrier
+        if (weight->dtype == BFLOAT16) open_amx();
         EACH_TASK (task, multiplying)
             project_panel(&p, task / panels * ROWS_AT_ONCE, task % panels);
+        if (weight->dtype == BFLOAT16) close_amx();
     }
 }
 

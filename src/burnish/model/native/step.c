@@ -24,7 +24,8 @@ static const Factors *gather(Factors *out, const Adapter *adapters, Size count, 
     return out;
 }
 
-// `room` is four buffers, each with a row for every node that is as wide as any result.
+// `room` is four buffers, each with a row for every node that is as wide as any result. The
+// last is scratch, and has its spare rows too.
 void step(float *x, Size nodes, const Block *blocks, Size layers, const Adapter *adapters,
           Size count, const Batch *batch, const float *cos, const float *sin, float *room,
           Size widest, float epsilon) {

@@ -26,7 +26,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Weight(Structure):
-    _fields_ = _fields(c_void_p, "panels steps bias") + _fields(c_int64, "inputs outputs")
+    _fields_ = _fields(c_void_p, "panels steps bias") + _fields(c_int64, "inputs outputs dtype")
 
 
 class Factors(Structure):
