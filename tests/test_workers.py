@@ -271,6 +271,30 @@ def test_what_a_worker_prints_is_relayed_and_what_it_writes_is_flushed(project, 
     assert (project.folder / "log").read_text() == "x" * 12
 
 
+def test_a_worker_may_print_while_the_trainer_is_busy(project, capsys):
+    class Busy(Script):
+        async def _reply(self, question, turn):
+            (project.folder / "busy").touch()
+            deadline = time.monotonic() + 60
+            while not (project.folder / "printed").exists():
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+            return await super()._reply(question, turn)
+
+    chatter = """
+    import threading
+    def chatter():
+        while not Path("busy").exists():
+            time.sleep(0.02)
+        print("word " * 100_000)
+        Path("printed").touch()
+    threading.Thread(target=chatter, daemon=True).start()
+    """
+    write(project, top=chatter)
+    assert len(play(project, respondent=Busy, workers=1)) == 12
+    assert capsys.readouterr().err.count("word") == 100_000
+
+
 def test_tasks_may_hold_any_object_and_be_drawn_by_chance(project):
     project.write(
         "data/environment.py",
