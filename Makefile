@@ -1,4 +1,5 @@
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
@@ -9,7 +10,7 @@ demo: .venv/.installed
 
 test: .venv/.installed
 	$(BIN)/python -m compileall -q src  # once, and not in every process that the tests start
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) --dist worksteal  # spinning threads would starve each other
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
