@@ -273,9 +273,7 @@ def test_faster_products_do_not_put_torch_ahead_in_the_same_dtype(tiny, monkeypa
     monkeypatch.setattr(
         hardware, "_cached_seconds", lambda one, _: 1 + 9 * (one.kernel == "native")
     )
-    assert (
-        hardware.rank_placements(tiny.model.shape, "cpu", "float32", "auto")[0].kernel == "native"
-    )
+    assert hardware.rank_placements(tiny.shape, "cpu", "float32", "auto")[0].kernel == "native"
 
 
 def test_a_compilers_error_is_the_reason(tmp_path, monkeypatch):

@@ -40,9 +40,8 @@ def test_kl_is_to_the_starting_adapter_also_after_a_resume_without_it(project, t
         project.folder / "runs/first/checkpoints/step-2", project.folder / "kept"
     )
     project.reward(LOWERCASE_SHARE)
-    project.configure(
-        "grpo", 'init_from_adapter = "first/step-2"\nkl_penalty_coef = 0.5\nlearning_rate = 0.01'
-    )
+    settings = 'init_from_adapter = "first/step-2"\nkl_penalty_coef = 0.5\nlearning_rate = 0.01'
+    project.configure("grpo", settings, rest='[compute]\ndtype = "float32"')
     train(project, train__max_steps=2, eval__max_examples=0)
     shutil.rmtree(project.folder / "runs/first")
     train(project, train__max_steps=3, eval__max_examples=0)
