@@ -55,7 +55,7 @@ class ModelSource:
         if model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise missing_file(path, "model folder", key="model")
         files = _SMALL_FILES + _VISION_FILES + (_CODE_FILES if trusted else [])
-        folder = _download(model, _commit_served(model, revision), files, _Silent)
+        folder = _download_as_served(model, revision, files)
         return cls(model, folder, folder.name, trusted)
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -147,14 +147,16 @@ def _reporting_to(on_progress: Callable[[], None]) -> type[tqdm]:
     return Reporting
 
 
-def _commit_served(model: str, revision: str | None) -> str | None:
-    """Taken from a file, since a mirror's API can name a commit that it no longer has."""
+def _download_as_served(model: str, revision: str | None, files: list[str]) -> Path:
+    """At a file's commit, since a mirror's API can name one that it no longer has."""
     if not re.fullmatch("[0-9a-f]{40}", revision or ""):
-        with suppress(Exception):  # the download then uses the cache, or says what is wrong
-            get_hf_file_metadata(hf_hub_url(model, "config.json", revision=revision))  # no retries
-            config = hf_hub_download(model, "config.json", revision=revision, tqdm_class=_Silent)
-            return Path(config).parent.name
-    return revision
+        with suppress(Exception):  # the last line then uses the cache, or says what is wrong
+            config = get_hf_file_metadata(hf_hub_url(model, "config.json", revision=revision))
+            folder = _download(model, config.commit_hash or revision, files, _Silent)
+            # This points the cache's revision at the commit, so it waits until that is whole.
+            hf_hub_download(model, "config.json", revision=revision, tqdm_class=_Silent)
+            return folder
+    return _download(model, revision, files, _Silent)
 
 
 def _download(model: str, revision: str | None, files: list[str], progress: type[tqdm]) -> Path:
