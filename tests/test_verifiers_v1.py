@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import textwrap
 
 import pytest
@@ -59,10 +60,21 @@ class Judged(vf.Env[Two]):
 
 __all__.append("Judged")
 """
+OWN_JUDGE = """
+class Judging(vf.TaskConfig):
+    judge: vf.JudgeConfig = vf.JudgeConfig()
+
+class Judged(Settings):
+    task: Judging = Judging()
+
+class Sayings(vf.Taskset[Say, Judged]):
+    load = Sayings.load
+"""
 TOOLS = """
 class Tools(vf.Toolset[vf.ToolsetConfig]): ...
 Say.toolsets = classmethod(lambda cls, config: [Tools(vf.ToolsetConfig())])
 """
+UNDER_THE_SERVICE = {"id": "reference", "base_url": "https://api.pinference.ai/api/v1/other"}
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +115,20 @@ def test_its_own_time_limit_leaves_no_score(tmp_path):
     assert "timeout" in Loaded(tmp_path, agent={"timeout": {"rollout": 1e-9}}).play("0").text
 
 
+def test_a_proxy_does_not_come_between_verifiers_and_the_endpoint(tmp_path, monkeypatch):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{refusing.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "")
+        assert isinstance(Loaded(tmp_path).play("0"), Reward)
+
+
+def test_a_judge_elsewhere_is_accepted(tmp_path):
+    task = {"judge": {"base_url": "http://127.0.0.1/v1"}}  # which no reward of this taskset calls
+    assert Loaded(tmp_path, OWN_JUDGE, taskset={"task": task}).contents.train
+
+
 def test_an_endless_taskset_is_cut_with_a_warning(tmp_path):
     contents = Loaded(tmp_path, "Sayings.INFINITE = True").contents
     assert len(contents.train) + len(contents.dev) == 2000 and "no end" in contents.warnings[0]
@@ -112,21 +138,34 @@ def test_an_endless_taskset_is_cut_with_a_warning(tmp_path):
     ("more", "params", "cause"),
     [
         ("", {"taskset": {"cuont": 3}}, "taskset.cuont"),
-        ("", {"count": 3}, "taskset.num_tasks"),
+        ("", {"count": 3}, "taskset.NAME"),
         ("", {"taskset": {"id": "other"}}, "without its id"),
         ("", {"output": "answr"}, "Did you mean 'answer'"),
         ("", {"agent": {"runtime": {"type": "prime"}}}, "hosted service"),
         ("", {"agent": {"model": "other"}}, "not be the run's"),
         ("", {"agent": {"harness": {"id": "bash"}}}, "outside any container"),
         ("", {"taskset": {"task": {"judges": [{"id": "reference"}]}}}, "A judge would send"),
+        ("", {"taskset": {"task": {"judges": [UNDER_THE_SERVICE]}}}, "A judge would send"),
+        (OWN_JUDGE, {}, r"(?s)A judge would send.*taskset\.task\.judge\b"),
+        ("", {"retries": {"max_retries": 1}}, "retries"),
+        ("", {"agent": {"retries": {"max_retries": 1}}}, "retries"),
         (TWO_AGENTS, {}, "2 agents"),
-        (TOOLS, {}, "pip install uv"),
+        (TOOLS, {}, "through uv"),
+        ("", {"agent": {"harness": {"id": "null"}}}, "through uv"),
     ],
 )
 def test_what_cannot_be_run_here_is_refused(tmp_path, monkeypatch, more, params, cause):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match=cause):
         Loaded(tmp_path, more, **params)
+
+
+def test_a_verifiers_that_would_download_uv_anyway_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "uv").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("verifiers.__version__", "0.3.1")
+    with pytest.raises(InputError, match=r"verifiers>=0\.4"):
+        Loaded(tmp_path, TOOLS)
 
 
 def test_an_installed_game_is_trained_on_exactly_what_it_was_told(project, monkeypatch):

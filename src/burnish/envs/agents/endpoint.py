@@ -32,10 +32,14 @@ class Endpoint:
             _KEY: self.api_key,
             "OPENAI_MODEL": self.model,
         }
-        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        if direct != "*":  # a proxy would be shown the key, and could not reach this machine
-            own["no_proxy"] = own["NO_PROXY"] = ",".join(filter(None, [direct, self._host]))
-        return os.environ | own
+        return os.environ | own | no_proxy_for(self._host)
+
+
+def no_proxy_for(host: str) -> dict[str, str]:
+    """The variables to set. A proxy would be shown the key, and could not reach this machine."""
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    hosts = direct if direct == "*" else ",".join(filter(None, [direct, host]))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 @asynccontextmanager

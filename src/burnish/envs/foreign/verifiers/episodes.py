@@ -6,10 +6,11 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from urllib.request import getproxies
 
 import verifiers.v1 as vf
 
-from burnish.envs.agents.endpoint import Endpoint, open_endpoint
+from burnish.envs.agents.endpoint import Endpoint, no_proxy_for, open_endpoint
 from burnish.envs.foreign.shared import row_of
 from burnish.errors import Unscored, shorten
 from burnish.types import Policy, Reward, Task
@@ -19,6 +20,8 @@ class Episodes:
     def __init__(self, environment: Any) -> None:
         self._environment = environment
         self.splits: dict[str, list[Task]] = {}
+        if getproxies():  # verifiers' client takes no settings but these
+            os.environ.update(no_proxy_for("127.0.0.1"))
 
     def tasks(self, split: str) -> Sequence[Task]:
         return self.splits.get(split, [])

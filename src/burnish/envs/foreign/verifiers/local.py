@@ -2,11 +2,14 @@
 
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
+import verifiers
 import verifiers.v1 as vf
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+from verifiers.v1.configs.client import PRIME_INFERENCE_HOST
 from verifiers.v1.runtimes import runtime_is_local
 from verifiers.v1.utils import loaders
 
@@ -33,8 +36,12 @@ def load_locally(taskset_id: str, params: Mapping[str, Any]) -> Any:
         changes["harness"] = _plain_harness(has_tools=bool(tools))
     agent = agent.model_copy(update=changes)
     config = config.model_copy(update={role: agent})
-    _refuse_services(role, agent, tools, config.taskset.task.judges)
-    _refuse_commands_on_the_host(role, agent, config.agent_harnesses()[role])
+    chosen = config.agent_harnesses()[role]
+    _refuse_services(role, agent, tools)
+    _refuse_hosted_judges(config)
+    _refuse_retries({_KEY: config, f"{_KEY}.{role}": agent})
+    _refuse_commands_on_the_host(role, agent, chosen)
+    _refuse_downloading_uv(chosen)
     return loaders.load_environment(config)
 
 
@@ -47,7 +54,8 @@ def _read(settings: Mapping[str, Any]) -> Any:
     raise InputError(
         f"verifiers refuses the param {place!r}: {shorten(problem['msg'], 300)}.",
         key=_KEY,
-        mend="The params are its [env] table, such as taskset.num_tasks or agent.max_turns.",
+        mend="The params are its [env] table, such as agent.max_turns. The taskset's "
+        "own settings are taskset.NAME.",
     )
 
 
@@ -64,15 +72,12 @@ def _only_agent(config: Any) -> tuple[str, Any]:
 
 def _plain_harness(has_tools: bool) -> Any:
     """In place of verifiers' default, which gives the model a shell."""
-    if has_tools and not shutil.which("uv"):
-        cause = "verifiers runs an agent with tools through uv, which is not installed."
-        raise InputError(cause, key="environment.id", mend="pip install uv")
     sys.modules[_CHAT] = harness  # verifiers finds a harness only by a name without dots
     name = "null" if has_tools else _CHAT
     return loaders.harness_config_type(name)(id=name)
 
 
-def _refuse_services(role: str, agent: Any, tools: list[Any], judges: list[Any]) -> None:
+def _refuse_services(role: str, agent: Any, tools: list[Any]) -> None:
     if agent.model or agent.client:
         cause = f"The agent {role!r} names a model or a client, so it would not be the run's."
         raise InputError(cause, key=f"{_KEY}.{role}", mend="Leave both out.")
@@ -83,11 +88,48 @@ def _refuse_services(role: str, agent: Any, tools: list[Any], judges: list[Any])
             key=_KEY,
             mend='Set its type to "subprocess" or "docker".',
         )
-    if any(judge.base_url == vf.EvalClientConfig().base_url for judge in judges):
+
+
+def _refuse_hosted_judges(config: Any) -> None:
+    hosted = {PRIME_INFERENCE_HOST, urlsplit(vf.EvalClientConfig().base_url).hostname}
+    for key, judge in _clients_in(config, _KEY):
+        host = urlsplit(judge.base_url).hostname or ""
+        if host in hosted or host.endswith(f".{PRIME_INFERENCE_HOST}"):
+            raise InputError(
+                "A judge would send replies to the hosted service that verifiers uses by default.",
+                key=key,
+                mend="Give each judge another base_url.",
+            )
+
+
+def _clients_in(setting: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """A task that calls its own judge may keep the judge's settings under any name."""
+    if isinstance(setting, vf.BaseClientConfig):
+        yield key, setting
+    elif isinstance(setting, BaseModel | dict):
+        for name, inner in dict(setting).items():
+            yield from _clients_in(inner, f"{key}.{name}")
+    elif isinstance(setting, list | tuple):
+        for inner in setting:
+            yield from _clients_in(inner, key)
+
+
+def _refuse_retries(tables: Mapping[str, Any]) -> None:
+    for key in (key for key, table in tables.items() if table.retries.max_retries):
         raise InputError(
-            "A judge would send replies to the hosted service that verifiers uses by default.",
-            key=f"{_KEY}.taskset.task.judges",
-            mend="Give each judge another base_url.",
+            "With retries, a failed attempt's replies would be trained on a later attempt's score.",
+            key=f"{key}.retries.max_retries",
+            mend="Set it to 0. An episode that fails is left unscored.",
+        )
+
+
+def _refuse_downloading_uv(chosen: Any) -> None:
+    """Before 0.4, verifiers fetches and installs it even where it is installed."""
+    if chosen.id == "null" and (verifiers.__version__.startswith("0.3.") or not shutil.which("uv")):
+        raise InputError(
+            "verifiers runs an agent with tools through uv, and would download it.",
+            key="environment.id",
+            mend="pip install 'verifiers>=0.4' uv",
         )
 
 
