@@ -267,6 +267,20 @@ def test_a_run_goes_on_where_its_kernel_is_missing(project, without_a_compiler, 
     assert "Resuming after step 4" in (project.run / "log.txt").read_text()
 
 
+def test_a_run_goes_on_where_amx_is_missing(project, monkeypatch):
+    if obstacle := Placement("cpu", "bfloat16", "native").obstacle():
+        pytest.skip(obstacle)
+    times = {"bfloat16": 1.0, "int16": 9.0, "float32": 9.0}
+    monkeypatch.setattr(hardware, "_cached_seconds", lambda placement, _: times[placement.dtype])
+    burnish.train(project.config)
+    monkeypatch.setattr(find_library(), "has_amx", False)
+    longer = {"train.max_steps": 6}
+    with pytest.raises(BurnishError, match=r"(?s)with AMX.*compute.dtype to 'int16'"):
+        burnish.train(project.config, overrides=longer)
+    assert burnish.train(project.config, overrides=longer | {"compute.dtype": "int16"}).steps == 6
+    assert "int16, native kernel" in (project.run / "log.txt").read_text()
+
+
 def test_faster_products_do_not_put_torch_ahead_in_the_same_dtype(tiny, monkeypatch):
     if obstacle := Placement("cpu", "float32", "native").obstacle():
         pytest.skip(obstacle)

@@ -81,11 +81,14 @@ def rank_placements(
         allowed = list(dropwhile(lambda placement: placement.obstacle(shape), ranked))
     if not allowed:
         nearest = max(asked, key=lambda one: one.dtype in DTYPES_OF[one.kernel])
+        mend = "Set both to 'auto'. To resume a run, name a kernel that is here, such as plain."
+        if nearest.kernel == "native" and not replace(nearest, dtype="int16").obstacle():
+            mend = "Set compute.dtype to 'int16'. A run can be resumed with that too."
         raise InputError(
             f"This machine's {device} cannot run dtype {dtype!r} with kernel {kernel!r}: "
             f"{nearest.obstacle(shape)}.",
             key="compute.dtype" if kernel == "auto" else "compute.kernel",
-            mend="Set both to 'auto'. To resume a run, name a kernel that is here, such as plain.",
+            mend=mend,
         )
     return allowed
 
