@@ -69,6 +69,8 @@ def rank_placements(
     allowed = [placement for placement in asked if not placement.obstacle()]
 
     def cost(placement: Placement) -> float:
+        if placement.uses_amx:  # it wins even when shared with another guest, but then times badly
+            return 0.0
         return _HANDICAPS[placement.dtype] / operations_per_second(shape, placement)
 
     def rank(placement: Placement) -> tuple[float, bool]:
@@ -98,8 +100,8 @@ def operations_per_second(shape: Shape, placement: Placement) -> float:
     outputs, inputs = probe = _probe(shape)
     rows = _SAMPLED_ROWS + 2 * _trained_rows(placement.device)
     in_products = 2 * rows * outputs * inputs / _cached_seconds(placement.for_products, probe)
-    uses_amx = (placement.kernel, placement.dtype) == ("native", "bfloat16")
-    return in_products * (_SHARE_WITH_AMX if uses_amx else _SHARE_IN_PRODUCTS[placement.kernel])
+    share = _SHARE_WITH_AMX if placement.uses_amx else _SHARE_IN_PRODUCTS[placement.kernel]
+    return in_products * share
 
 
 def _probe(shape: Shape) -> tuple[int, int]:

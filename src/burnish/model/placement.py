@@ -42,6 +42,10 @@ class Placement:
         return self.kernel in ("onednn", "native")
 
     @property
+    def uses_amx(self) -> bool:
+        return (self.kernel, self.dtype) == ("native", "bfloat16")
+
+    @property
     def fuses_attention(self) -> bool:
         return self.kernel in ("native", "flex")
 

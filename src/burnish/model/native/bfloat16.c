@@ -74,11 +74,6 @@ void multiply_bfloat16(Bfloat16Product p, Size rows) {
     float sums[2 * AMX_ROWS * AMX_COLUMNS] ALIGNED;
     for (Size row = 0; row < rows; row += tall) {
         const Size height = least(tall, rows - row);
-        for (Size i = row; i < row + height; i++)
-            UNROLLED (j, 2) {
-                __builtin_prefetch(p.out + i * p.stride + j * LANES, 1);
-                if (p.start) __builtin_prefetch(p.start + i * p.stride + j * LANES);
-            }
         height > AMX_ROWS ? tile(sums, &p, 1, ahead, lines) : tile(sums, &p, 0, ahead, lines);
         for (Size i = 0; i < height; i++) {
             const float *start = p.start ? p.start + (row + i) * p.stride : zeros;
