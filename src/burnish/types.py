@@ -13,6 +13,7 @@ Schema = dict[str, Any]  # a tool's description, in OpenAI's form
 Tool = Callable[..., Any] | Schema
 Ids = tuple[int, ...]
 FinishReason = Literal["stop", "length"]
+Limit = Literal["turns", "tokens", "context"]  # of an episode
 
 OPEN_THINKING, CLOSE_THINKING = "<think>", "</think>"
 
@@ -67,6 +68,7 @@ class Reply:
     _ids: Ids = field(default=(), compare=False, repr=False)  # TRL's rewards read them
     _prompt_tokens: int = field(default=0, compare=False, repr=False)  # for an agent's `usage`
     _thinking_tokens: int = field(default=0, compare=False, repr=False)
+    _limit: Limit | None = field(default=None, compare=False, repr=False)  # that left it empty
 
 
 class Policy(Protocol):

@@ -25,6 +25,8 @@ class Question:
 
     messages: list[Message]
     tools: list[Schema]
+    # If any, it is to be declined unless a whole reply and this many more would fit the context.
+    spare_tokens: int = 0
 
     @property
     def prefill(self) -> str | None:
@@ -50,9 +52,11 @@ async def run_episode(
 ) -> Ending:
     continued: list[tuple[str, Reply]] = []  # each prefill, and the reply that it began
 
-    async def policy(messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
+    async def policy(
+        messages: Sequence[Message], tools: Sequence[Tool] | None = None, _spare_tokens: int = 0
+    ) -> Reply:
         shown = with_task_images(_checked(messages), task)
-        question = Question(_joined(shown, continued), schemas_of(tools))
+        question = Question(_joined(shown, continued), schemas_of(tools), _spare_tokens)
         reply = await ask(question)
         if question.prefill is not None:
             continued.append((question.prefill, reply))

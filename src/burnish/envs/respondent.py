@@ -6,7 +6,7 @@ from dataclasses import replace
 from burnish.envs.episode import Question
 from burnish.errors import Unscored
 from burnish.messages import make_reply
-from burnish.types import Reply, Turn
+from burnish.types import Limit, Reply, Turn
 
 # Enough for a game to run out its own turns, and few enough to end a loop that never would.
 MAX_EMPTY_REPLIES = 100
@@ -14,6 +14,14 @@ MAX_EMPTY_REPLIES = 100
 
 class Capped(Exception):
     """There is no room for another reply. Its text names the limit."""
+
+    def __init__(self, text: str, limit: Limit) -> None:
+        super().__init__(text)
+        self.limit = limit
+
+
+class Declined(Exception):
+    """The context lacks a question's `spare_tokens`. That costs no turn, and cuts nothing off."""
 
 
 class Respondent(ABC):
@@ -35,19 +43,27 @@ class Respondent(ABC):
         turn, self.asked = self.asked, self.asked + 1
         try:
             if turn >= self._max_turns:
-                raise Capped(f"train.max_turns = {self._max_turns}")
+                raise Capped(f"train.max_turns = {self._max_turns}", "turns")
             return _counted(await self._reply(question, turn), self.turns.get(turn))
+        except Declined:
+            self.asked -= 1
+            return _empty(question, "context")
         except Capped as cap:
-            self.cap, self._empty_replies = str(cap), self._empty_replies + 1
+            self.cap, self._empty_replies, limit = str(cap), self._empty_replies + 1, cap.limit
         if self._empty_replies > MAX_EMPTY_REPLIES:
             raise Unscored(
                 f"The episode reached {self.cap}, and was still asking {MAX_EMPTY_REPLIES} empty "
                 'replies later. End it when reply.finish_reason is "length", or raise the limit.'
             )
-        return make_reply(question.prefill or "", finish_reason="length", prefill=question.prefill)
+        return _empty(question, limit)
 
     @abstractmethod
     async def _reply(self, question: Question, turn: int) -> Reply: ...
+
+
+def _empty(question: Question, limit: Limit) -> Reply:
+    reply = make_reply(question.prefill or "", finish_reason="length", prefill=question.prefill)
+    return replace(reply, _limit=limit)
 
 
 def _counted(reply: Reply, turn: Turn | None) -> Reply:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from burnish.envs.episode import NO_ANSWER, Question
 from burnish.envs.host import Host
-from burnish.envs.respondent import Capped, Respondent
+from burnish.envs.respondent import Capped, Declined, Respondent
 from burnish.errors import InputError, Unscored
 from burnish.messages import spell_out
 from burnish.sampler.protocol import Request, Sampler
@@ -17,6 +17,7 @@ from burnish.training.schedule import derive_seed
 from burnish.types import (
     Group,
     Ids,
+    Limit,
     Message,
     Reply,
     Reward,
@@ -110,12 +111,12 @@ class RecordingPolicy(Respondent):
         player = self._player
         told = [one["content"] for one in question.messages if one["role"] != "assistant"]
         if max(map(len, told), default=0) > _MOST_CHARACTERS_A_TOKEN * player.context:
-            self._room(player.context)  # refuses, without the wait to tokenise it
+            self._room(question, player.context)  # refuses, without the wait to tokenise it
         try:
             prompt = player.template.prompt(question.messages, question.tools, self.history)
         except InputError as error:
             raise Unscored(error.cause) from None
-        sampling = replace(player.sampling, max_tokens=self._room(len(prompt.ids)))
+        sampling = replace(player.sampling, max_tokens=self._room(question, len(prompt.ids)))
         spent = self._spent
         spent[turn] = sampling.max_tokens  # held, for an episode that asks several things at once
         try:
@@ -146,15 +147,20 @@ class RecordingPolicy(Respondent):
             self._drawn[ids, turn] = await player.sampler.sample(request, self._on_token)
         return self._drawn[ids, turn]
 
-    def _room(self, prompt_tokens: int) -> int:
-        player = self._player
-        rooms = {f"the context of {player.context:,} tokens": player.context - prompt_tokens}
-        if limit := player.max_episode_tokens:
-            rooms[f"train.max_episode_tokens = {limit}"] = limit - sum(self._spent.values())
-        for name, room in rooms.items():
+    def _room(self, question: Question, prompt_tokens: int) -> int:
+        player, free = self._player, self._player.context - prompt_tokens
+        if question.spare_tokens and free < player.sampling.max_tokens + question.spare_tokens:
+            raise Declined
+        rooms: list[tuple[int, str, Limit]] = [
+            (free, f"the context of {player.context:,} tokens", "context")
+        ]
+        if most := player.max_episode_tokens:
+            left = most - sum(self._spent.values())
+            rooms.append((left, f"train.max_episode_tokens = {most}", "tokens"))
+        for room, name, limit in rooms:
             if room < 1:
-                raise Capped(name)
-        return min(player.sampling.max_tokens, *rooms.values())
+                raise Capped(name, limit)
+        return min(player.sampling.max_tokens, *(room for room, _, _ in rooms))
 
 
 async def play(
