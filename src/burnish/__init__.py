@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from burnish.api.predicting import predict
     from burnish.api.runs import Run, list_runs
     from burnish.api.scaffolding import setup_environment
+    from burnish.api.screening import screen
     from burnish.api.serving import serve
     from burnish.api.training import train
     from burnish.checker.findings import CheckReport, Finding
@@ -60,6 +61,7 @@ __all__ = [
     "open_endpoint",
     "predict",
     "read_tasks",
+    "screen",
     "serve",
     "setup_environment",
     "train",
@@ -87,6 +89,7 @@ _MODULES = {
     "open_endpoint": "envs.agents.endpoint",
     "predict": "api.predicting",
     "read_tasks": "envs.data.dataset",
+    "screen": "api.screening",
     "serve": "api.serving",
     "train": "api.training",
     "weighted": "envs.rewards.weighted",

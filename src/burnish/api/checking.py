@@ -24,6 +24,7 @@ from burnish.envs.mixture import Member, check_needs, locate_members, named, wit
 from burnish.envs.workers.pool import WorkerPool
 from burnish.errors import InputError, RunError, shorten
 from burnish.redaction import redact
+from burnish.training.selection import read_manifests, select
 from burnish.training.sight import sight_of
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ async def _check(config: Config, root: Path, is_config: bool) -> CheckReport:
 async def _check_fully(
     config: Config, name: str, spec: Spec, root: Path, is_config: bool
 ) -> CheckReport:
-    settings = config.members[name]
+    settings, manifest = config.members[name], read_manifests(config, root).get(name)
     async with AsyncExitStack() as stack:
         with interruptible():
             try:
@@ -135,6 +136,7 @@ async def _check_fully(
                 return CheckReport(
                     environment=settings.id, algorithm=config.algorithm, findings=findings
                 )
+        contents = select(name, spec, contents, manifest)
         report = await _check_of(config, name, Member(spec, host, contents), FULL, is_config).run()
         more: list[Finding] = list(find_unread_params(contents))
         if is_config and not any(finding.check == "hang" for finding in report.findings):

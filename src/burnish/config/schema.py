@@ -22,6 +22,7 @@ ENVIRONMENT_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$"  # it names a folder, and
 class EnvironmentConfig(Section):
     id: Text
     params: dict[str, Any] = {}
+    manifest: Text | None = None
     pip: list[Text] = []
     secrets: list[Text] = []
     timeout_seconds: float = Field(default=120.0, gt=0, le=10**6)

@@ -1,4 +1,4 @@
-"""What a run takes from outside its environment, and keeps a copy of: adapters and functions."""
+"""What a run keeps a copy of, from outside its environment: adapters, functions and manifests."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from burnish.training.problems import Problem
 
 BORROWED, START = "borrowed", "start"
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Borrowed:
         return sum(file.stat().st_size for file in self.files.values())
 
     def add_adapter(self, name: str, folder: Path) -> None:
-        self.files |= {f"{name}/{file}": folder / file for file in _ADAPTER_FILES}
+        self.files |= {f"{name}/{file}": folder / file for file in ADAPTER_FILES}
 
     def are_alike(self, *adapters: str) -> bool:
         """Whether they have the same weights, or are all absent."""
-        files = (self.files.get(f"{name}/{_ADAPTER_FILES[1]}") for name in adapters)
+        files = (self.files.get(f"{name}/{ADAPTER_FILES[1]}") for name in adapters)
         return len({file and _digest(file) for file in files}) == 1
 
     def freeze(self, into: RunFolder) -> Record:
@@ -70,7 +70,7 @@ def adapter_named(reference: str, root: Path) -> TrainedAdapter | None:
     if is_run_name(name) and RunFolder.named(name).exists():
         return find_adapter(reference)
     path = (root / os.path.expanduser(reference)).absolute()  # noqa: PTH111 (it allows any ~user)
-    is_adapter = os.path.isfile(path / _ADAPTER_FILES[0])  # noqa: PTH113 (and any length)
+    is_adapter = os.path.isfile(path / ADAPTER_FILES[0])  # noqa: PTH113 (and any length)
     is_run = RunFolder(Path(str(path).rpartition("/step-")[0] or path)).exists()
     return find_adapter(str(path)) if is_adapter or is_run else None
 

@@ -23,6 +23,7 @@ from burnish.training.plan import DROPPED_FILE, Plan
 from burnish.training.problems import Preparer, Split, unplayable
 from burnish.training.sampling import for_training
 from burnish.training.schedule import Pool, Position, Schedule, default_learning_rate
+from burnish.training.selection import manifest_paths
 from burnish.training.teacher import Teacher
 from burnish.training.warm_start import WarmStart
 from burnish.types import Task
@@ -35,17 +36,19 @@ async def make_plan(
 ) -> Plan:
     """`turns` is how many an episode is known to take."""
     config, borrowed = job.config, Borrowed()
+    for name, path in () if job.manifest else manifest_paths(config, job.root).items():
+        borrowed.files[f"manifests/{name or 'environment'}.json"] = path
     source = ModelSource.find(config.model, config.revision, job.root, config.trust_remote_code)
     model = Blueprint.read(source, config.compute)
     warm_start = WarmStart.find(job, model, borrowed)
-    template, written = _template(job, model, warm_start.template if warm_start else None)
+    template, written = load_template(job, model, warm_start.template if warm_start else None)
     teacher = Teacher.find(job, model, template, written, borrowed)
     algorithm = make_algorithm(job, borrowed, bool(teacher and teacher.is_whole))
     settings = _filled_in(config.train, config.algorithm, model, warm_start)
     shapes = model.adapted(settings.lora_targets).values()
     numbers = warm_start.numbers if warm_start else settings.lora_rank * sum(map(sum, shapes))
 
-    context = min(settings.max_context_tokens or model.shape.max_context, model.shape.max_context)
+    context = context_of(settings, model)
     preparer = Preparer(job.host, template, context, settings.max_turns, on_progress)
     train, dev = await _splits(job, preparer, model.shape.max_context)
     turns = min(
@@ -88,7 +91,13 @@ async def make_plan(
     )
 
 
-def _template(job: Job, model: Blueprint, inherited: str | None) -> tuple[ChatTemplate, str | None]:
+def context_of(train: TrainConfig, model: Blueprint) -> int:
+    return min(train.max_context_tokens or model.shape.max_context, model.shape.max_context)
+
+
+def load_template(
+    job: Job, model: Blueprint, inherited: str | None
+) -> tuple[ChatTemplate, str | None]:
     """With its text, if it is not the model's own."""
     config, source, vocabulary = job.config, model.source, model.shape.vocabulary
     if job.manifest:

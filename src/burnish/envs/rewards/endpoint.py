@@ -54,11 +54,18 @@ class Endpoint:
 
     async def complete(self, request: Mapping[str, Any], timeout: float) -> str:
         """The text of a finished reply."""
+        status, body = await self.exchange(request, timeout)
+        if status != 200:
+            raise Refused(self._explain(status, body))
+        return self._reply_in(body)
+
+    async def exchange(self, request: Mapping[str, Any] | None, timeout: float) -> tuple[int, str]:
+        """A status that another try would not change, and its body. No request makes it a GET."""
         import httpx2
 
         try:
             async with asyncio.timeout(timeout):  # httpx2's own restarts with every byte
-                status, retry_after, body = await self._post(request)
+                status, retry_after, body = await self._send(request)
         except TimeoutError:
             raise TryAgain(f"It did not answer in {timeout:.3g} s.") from None
         except httpx2.RequestError as error:
@@ -66,24 +73,23 @@ class Endpoint:
             raise TryAgain(f"The connection failed: {why}.") from None
         if status in (408, 429) or status >= 500:
             raise TryAgain(self._explain(status, body), _seconds(retry_after))
-        if status != 200:
-            raise Refused(self._explain(status, body))
-        return self._reply_in(body)
+        return status, body
 
     def quote(self, text: str) -> str:
         """A server's words, fit for a message. Some servers repeat the key."""
         return repr(shorten(text.replace(self.key, "[key]") if self.key else text, 200))
 
-    async def _post(self, request: Mapping[str, Any]) -> tuple[int, str, str]:
+    async def _send(self, request: Mapping[str, Any] | None) -> tuple[int, str, str]:
         import httpx2
 
         headers = {"Content-Type": "application/json"}
         if self.key:
             headers["Authorization"] = f"Bearer {self.key}"
+        method, content = ("GET", None) if request is None else ("POST", json.dumps(request))
         # A client for each request, since a reward has no moment at which to close a shared one.
         async with (
             httpx2.AsyncClient(headers=headers, timeout=None, verify=_certificates()) as client,
-            client.stream("POST", self.url, content=json.dumps(request)) as response,
+            client.stream(method, self.url, content=content) as response,
         ):
             body = bytearray()
             async for chunk in response.aiter_bytes():
@@ -98,7 +104,7 @@ class Endpoint:
             choice = json.loads(body)["choices"][0]
             text = choice["message"].get("content")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise TryAgain(f"It sent no chat completion: {self._complaint(body)}.") from None
+            raise TryAgain(f"It sent no chat completion: {self.complaint(body)}.") from None
         if choice.get("finish_reason") == "length":  # a "1" may be the start of "10"
             raise TryAgain("Its reply was cut off. Raise its token limit in `options`.")
         return text if isinstance(text, str) else ""
@@ -111,9 +117,9 @@ class Endpoint:
         if 300 <= status < 400:
             return f"It redirects (HTTP {status}). Give the final address as base_url."
         mend = " Check `model`, and `base_url`, which usually ends in /v1." if status == 404 else ""
-        return f"It answered HTTP {status}: {self._complaint(body)}.{mend}"
+        return f"It answered HTTP {status}: {self.complaint(body)}.{mend}"
 
-    def _complaint(self, body: str) -> str:
+    def complaint(self, body: str) -> str:
         try:
             said = json.loads(body)
         except (ValueError, RecursionError):

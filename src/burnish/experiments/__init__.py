@@ -1,0 +1,1 @@
+"""Work that spans many episodes or runs: screening."""
