@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from burnish.envs.rewards.judge import judge
     from burnish.envs.rewards.maths import math_answer
     from burnish.envs.rewards.weighted import weighted
+    from burnish.envs.sandboxes.opening import open_sandbox
+    from burnish.envs.sandboxes.protocol import CommandResult, Sandbox
     from burnish.runs.status import RunStatus
     from burnish.training.preview import Preview
     from burnish.training.verdict import Verdict
@@ -38,6 +40,7 @@ __all__ = [
     "BurnishError",
     "Chat",
     "CheckReport",
+    "CommandResult",
     "Endpoint",
     "Environment",
     "Finding",
@@ -49,6 +52,7 @@ __all__ = [
     "Run",
     "RunError",
     "RunStatus",
+    "Sandbox",
     "Task",
     "ToolCall",
     "Verdict",
@@ -59,6 +63,7 @@ __all__ = [
     "list_runs",
     "math_answer",
     "open_endpoint",
+    "open_sandbox",
     "predict",
     "read_tasks",
     "screen",
@@ -87,6 +92,9 @@ _MODULES = {
     "judge": "envs.rewards.judge",
     "math_answer": "envs.rewards.maths",
     "open_endpoint": "envs.agents.endpoint",
+    "open_sandbox": "envs.sandboxes.opening",
+    "CommandResult": "envs.sandboxes.protocol",
+    "Sandbox": "envs.sandboxes.protocol",
     "predict": "api.predicting",
     "read_tasks": "envs.data.dataset",
     "screen": "api.screening",

@@ -5,7 +5,8 @@ Waiting for the policy is not counted, and nor is time for which another episode
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from types import FrameType
@@ -22,6 +23,7 @@ _QUEUES = {
 class Account:
     episode: int
     questions: int = 0  # that await their reply
+    excused: int = 0  # waits that have a deadline of their own
     stopped: bool = False
     seconds: float = 0.0
     blocked: float = 0.0  # the part in which it held the loop
@@ -47,6 +49,17 @@ def awaiting(task: asyncio.Task[Any]) -> list[FrameType]:
 current_account: ContextVar[Account | None] = ContextVar("account", default=None)
 
 
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """For waits that are sure to end, and whose length another setting governs."""
+    account = current_account.get() or Account(NOBODY)
+    account.excused += 1
+    try:
+        yield
+    finally:
+        account.excused -= 1
+
+
 class Clock:
     def __init__(self, marker: Marker, deadline: float) -> None:
         self._marker, self.deadline = marker, deadline
@@ -63,7 +76,8 @@ class Clock:
         queueing = {number for number, account in self.accounts.items() if account.is_queueing}
         spared = queueing if len(queueing) < len(self.accounts) else set()
         for account in self.accounts.values():
-            account.seconds += 0 if account.questions or account.episode in spared else idle
+            is_waiting = account.questions or account.excused or account.episode in spared
+            account.seconds += 0 if is_waiting else idle
         self._mark_idle(now)
 
     def mark_leaving(self) -> None:

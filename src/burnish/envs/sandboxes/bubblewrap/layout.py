@@ -1,0 +1,103 @@
+"""The two bubblewraps of a sandbox.
+
+The outer one lasts, and runs only Burnish's code. It has the network, the process ids, and a root
+that is an overlay of the image on a tmpfs of limited size, which bubblewrap cannot mount itself.
+Each command gets an inner one, which sees only that root and has no rights over the outer.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from burnish.envs.sandboxes.bubblewrap.machine import (
+    PRIVATE_FOLDER,
+    SYSTEM_FOLDERS,
+    SYSTEM_SETTINGS,
+    Machine,
+)
+from burnish.envs.sandboxes.held import HOLDER
+from burnish.envs.sandboxes.protocol import Recipe
+
+TOOLS = "/.burnish"  # in the image
+PRELOAD = "/etc/ld.so.preload"  # kept empty, or a command could put its code into all later ones
+LOCAL, RESOLVER = "/usr/local", "/etc/resolv.conf"
+# In the outer one: the image, all the sandbox's files, and those with the host's folders on top.
+IMAGE, FILES, ROOT, EXPORT = "/image", "/files", "/root", "/export"
+_FILES_PER_MB = 256  # an empty file takes memory too
+
+
+def shared_with_host() -> list[str]:
+    return [path for path in (*SYSTEM_FOLDERS, *SYSTEM_SETTINGS) if Path(path).exists()]
+
+
+def outer(
+    machine: Machine, recipe: Recipe, layer: Path, export: Path | None, table: int
+) -> Iterator[str]:
+    """`table` is a file with `mounts`. The build's result goes to `export`."""
+    yield from ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts")
+    yield from ("--unshare-cgroup-try", "--hostname", "sandbox", "--cap-add", "ALL")
+    yield from ("--as-pid-1", "--die-with-parent", "--new-session")
+    yield from ("--ro-bind", RESOLVER, RESOLVER) if _resolves(recipe) else ()
+    yield from () if recipe.network else ("--unshare-net",)
+    for path in shared_with_host():
+        yield from ("--ro-bind", path, path)
+    yield from ("--ro-bind", machine.bwrap, "/bwrap", "--ro-bind", str(layer), IMAGE)
+    yield from ("--bind", str(export), EXPORT) if export else ()
+    yield from ("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev")
+    for folder in ("/store", "/tmp", FILES, ROOT):
+        yield from ("--dir", folder)
+    yield from ("--chmod", "755", "/etc", "--file", str(table), "/etc/fstab", "--chdir", "/")
+    size = f"size={recipe.disk_mb}m,nr_inodes={_FILES_PER_MB * (recipe.disk_mb + 1)}"
+    owner = machine.user or 0
+    setup = (
+        f"mount -n -t tmpfs -o {size},mode=755,nosuid,nodev store /store && "
+        f"install -d -o {owner} -g {owner} /store/upper /store/work /store/shm && "
+        "mount -n -a || exit"
+    )
+    yield from ("--setenv", "PATH", "/usr/bin:/bin", "/bin/bash", "-c", setup + HOLDER)
+
+
+def mounts(recipe: Recipe, own_local: bool, building: bool) -> str:
+    """Programs and libraries are read-only, so that tests can trust them after an agent's turn."""
+    layers = f"lowerdir={IMAGE},upperdir=/store/upper,workdir=/store/work,userxattr"
+    binds = [(FILES, ""), *((path, path) for path in shared_with_host())]
+    binds += [(IMAGE + path, path) for path in (TOOLS, PRELOAD)]
+    binds += [(f"{IMAGE}/usr/src", PRIVATE_FOLDER)] * Path(PRIVATE_FOLDER).is_dir()
+    binds += [((FILES if building else IMAGE) + LOCAL, LOCAL)] * own_local
+    binds += [(RESOLVER, RESOLVER)] * _resolves(recipe)
+    binds += [("/proc", "/proc"), ("/dev", "/dev"), ("/store/shm", "/dev/shm")]
+    lines = [
+        f"overlay {FILES} overlay {layers},nosuid,nodev",
+        *(f"{source} {ROOT}{target} none rbind" for source, target in binds),
+        f"/proc/sys {ROOT}/proc/sys none rbind,ro,nosuid,nodev,noexec",
+    ]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def entry(machine: Machine, holder: Path, network: bool, as_owner: bool = False) -> Iterator[str]:
+    """Enters the outer one. `holder` is its first process's folder in /proc."""
+    yield machine.nsenter
+    spaces = {"user": "user", "mount": "mnt", "pid": "pid", "ipc": "ipc", "uts": "uts"}
+    for option, name in (spaces | ({} if network else {"net": "net"})).items():
+        yield f"--{option}={holder}/ns/{name}"
+    if machine.user and not as_owner:
+        yield from (f"--setuid={machine.user}", f"--setgid={machine.user}")
+    else:
+        yield "--preserve-credentials"
+
+
+def inner(variables: Mapping[str, str], workdir: str, seccomp: int, receipt: int) -> bytes:
+    """In the form of `--args`, which keeps the variables out of the list of processes."""
+    arguments = [
+        *("--unshare-user", "--disable-userns", "--uid", "0", "--gid", "0", "--new-session"),
+        # These reach only files of the sandbox's own user, and let it treat them as root would.
+        *("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER"),
+        *("--seccomp", str(seccomp), "--info-fd", str(receipt)),
+        *("--dev-bind", ROOT, "/", "--chdir", workdir, "--clearenv"),
+        *(part for name, value in variables.items() for part in ("--setenv", name, value)),
+    ]
+    return b"".join(os.fsencode(argument) + b"\0" for argument in arguments)
+
+
+def _resolves(recipe: Recipe) -> bool:
+    return recipe.network and Path(RESOLVER).exists()

@@ -1,0 +1,150 @@
+"""A running bubblewrap sandbox, over an image that exists."""
+
+import asyncio
+import json
+import os
+import resource
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from burnish.envs.sandboxes.bubblewrap import layout, seccomp
+from burnish.envs.sandboxes.bubblewrap.layers import Layer
+from burnish.envs.sandboxes.bubblewrap.machine import Machine
+from burnish.envs.sandboxes.bubblewrap.memory import watching
+from burnish.envs.sandboxes.capture import Capture
+from burnish.envs.sandboxes.held import HeldSandbox
+from burnish.envs.sandboxes.processes import Program, readable
+from burnish.envs.sandboxes.protocol import Recipe, SandboxError
+from burnish.envs.sandboxes.shell import Execution, not_running
+from burnish.errors import InputError, shorten
+
+_NAMESPACES = (
+    "It needs user namespaces, with the right to mount in them. In a container, or under Ubuntu's "
+    "AppArmor rule, allow them as docs/sandboxes.md describes, or choose another sandbox."
+)
+
+
+class Runtime(HeldSandbox):
+    _was_entered = False  # by the last command
+
+    @classmethod
+    async def require(cls) -> None:
+        trial = cls(Recipe())
+        try:
+            await trial.start()
+        except SandboxError as error:
+            cause = f"bubblewrap does not work here. {error.cause}"
+            raise InputError(cause, where=error.where, mend=error.mend) from None
+        finally:
+            await trial.stop()
+
+    async def _start_over(self, layer: Layer, export: Path | None = None) -> None:
+        """With `export`, this is a build."""
+        self._machine, self.settings = Machine.find(), layer.settings
+        recipe, table = (
+            self.recipe,
+            layout.mounts(self.recipe, self.settings.own_local, bool(export)),
+        )
+        with ExitStack() as ours, ExitStack() as theirs:
+            (told, telling), (waiting, releasing) = os.pipe(), os.pipe()
+            for stack, end in (
+                (ours, told),
+                (ours, releasing),
+                (theirs, telling),
+                (theirs, waiting),
+            ):
+                stack.callback(os.close, end)
+            fstab = _in_memory(table.encode(), theirs)
+            command = [self._machine.bwrap, "--info-fd", str(telling)]
+            command += ["--userns-block-fd", str(waiting)]
+            command += layout.outer(self._machine, recipe, layer.files, export, fstab)
+            async with self._holding(Program(command, {}, (telling, waiting, fstab))):
+                theirs.close()
+                if said := await _read_object(told):
+                    self._adopt(json.loads(said)["child-pid"])
+                ours.close()
+        loop = asyncio.get_running_loop()
+
+        def on_excess() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._met, "memory")
+            self._kill_all()
+
+        limit = recipe.memory_mb * 2**20
+        self._lifetime.enter_context(watching(self._place / "root/proc", limit, on_excess))
+
+    def _adopt(self, pid: int) -> None:
+        """Maps the users of its first process, and keeps hold of it, since an id can be reused."""
+        try:
+            folder = os.open(f"/proc/{pid}", os.O_PATH)
+            self._lifetime.callback(os.close, folder)
+            self._place = Path(f"/proc/{os.getpid()}/fd/{folder}")
+            other = f"{user} {user} 1\n" if (user := self._machine.user) else ""
+            (self._place / "setgroups").write_text("allow" if other else "deny")
+            (self._place / "uid_map").write_text(f"0 {os.geteuid()} 1\n{other}")
+            (self._place / "gid_map").write_text(f"0 {os.getegid()} 1\n{other}")
+        except OSError as error:
+            raise self._failure(f"Its users cannot be mapped: {error.strerror}.", False) from None
+
+    async def _execute(self, execution: Execution) -> int:
+        """Processes in the background may leave none to start a command with."""
+        status = await super()._execute(execution)
+        if not self._was_entered and not execution.cut_off.done():
+            await self.end_processes()
+            execution.output.clear()
+            status = await super()._execute(execution)
+            if not self._was_entered:
+                said = shorten(execution.output.text(), 300)
+                raise SandboxError(f"A command could not enter the sandbox. {said}")
+        return status
+
+    def _entry(self, execution: Execution, stack: ExitStack) -> Program:
+        workdir = self.recipe.workdir or self.settings.workdir
+        if not os.path.lexists(f"{self._place}/root{layout.ROOT}{workdir}"):
+            workdir = "/"  # a command removed it
+        variables = {**self.settings.variables, **self.recipe.variables, **execution.variables}
+        filter_, receipt = _in_memory(seccomp.program(), stack), _in_memory(b"", stack)
+        stack.callback(lambda: setattr(self, "_was_entered", os.fstat(receipt).st_size > 0))
+        arguments = _in_memory(layout.inner(variables, workdir, filter_, receipt), stack)
+        most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+        processes = self.recipe.processes if most < 0 else min(self.recipe.processes, most)
+        command = [
+            *layout.entry(self._machine, self._place, self.recipe.network),
+            *("prlimit", f"--nproc={processes}", "--core=0", "/bwrap", "--args", str(arguments)),
+            *("/bin/bash", "-c", "--", execution.script, "bash"),
+        ]
+        return Program(command, {"PATH": "/usr/bin:/bin"}, (arguments, filter_, receipt))
+
+    async def _export(self) -> None:
+        """Copies the sandbox's files to the folder that it was started with."""
+        if not self._holder:
+            raise not_running()
+        await self.end_processes()
+        entry = layout.entry(self._machine, self._place, self.recipe.network, as_owner=True)
+        copy = ["cp", "-a", "--no-preserve=xattr", f"{layout.FILES}/.", layout.EXPORT]
+        execution = Execution("", b"", {}, Capture(1000))
+        if await self._enter(Program([*entry, *copy], {"PATH": "/usr/bin:/bin"}), execution):
+            raise SandboxError(f"The image could not be stored. {execution.output.text()}")
+
+    def _failure(self, said: str, started: bool) -> SandboxError:
+        error = super()._failure(said, started)
+        error.mend = "" if started else _NAMESPACES
+        return error
+
+
+def _in_memory(data: bytes, stack: ExitStack) -> int:
+    file = os.memfd_create("burnish")
+    stack.callback(os.close, file)
+    os.pwrite(file, data, 0)
+    return file
+
+
+async def _read_object(pipe: int) -> bytes:
+    """Empty, if the pipe closes first."""
+    said = b""
+    while not said.rstrip().endswith(b"}"):
+        await readable(pipe)
+        if not (chunk := os.read(pipe, 4096)):
+            return b""
+        said += chunk
+    return said
