@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 from burnish.blocking import interruptible, run_blocking
 from burnish.checker.check import Check
 from burnish.checker.findings import CheckReport, Finding
+from burnish.checker.gates import GateReport
 from burnish.checker.lengths import find_too_long
 from burnish.checker.loading import find_unread_params, finding_for
 from burnish.checker.playing import FULL, SHORT, Depth
 from burnish.config.schema import Config, EnvironmentConfig
 from burnish.config.source import ConfigSource
 from burnish.display.findings import describe, show_report
+from burnish.display.text import write
+from burnish.envs.harbor.gates import Gates
 from burnish.envs.host import open_host
 from burnish.envs.loader import Spec
 from burnish.envs.mixture import Member, check_needs, locate_members, named, with_own_keys
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
 DEFAULT_TIMEOUT_SECONDS = 15.0
+SHELL_TURNS = 16  # a guess at an agent's episode, for planning memory
 
 
 def check_environment(
@@ -64,9 +68,10 @@ def check_environment(
         alone = {"id": os.fspath(environment)}
         environment = {"model": "none", "algorithm": "grpo", "environment": alone}
     source = ConfigSource.read(environment, {})
+    say = (lambda _: None) if quiet else partial(write, stream=sys.stderr)
     with source.locating_errors():
         config = _adjusted(source.load(), algorithm, params or {}, max_calls, timeout_seconds)
-        report = run_blocking(_check(config, source.folder, is_config))
+        report = run_blocking(_check(config, source.folder, is_config, say))
     if not quiet:
         show_report(report, sys.stdout)
     return report
@@ -111,20 +116,20 @@ def _adjusted(
     )
 
 
-async def _check(config: Config, root: Path, is_config: bool) -> CheckReport:
+async def _check(config: Config, root: Path, is_config: bool, say: "Say") -> CheckReport:
     with interruptible():
         check_needs(config)
         sight = sight_of(config, root) if is_config else "readable images"
         specs = locate_members(config, root, sight)
     reports = {
-        name: await _check_fully(config, name, spec, root, is_config)
+        name: await _check_fully(config, name, spec, root, is_config, say)
         for name, spec in specs.items()
     }
     return _joined(reports, config)
 
 
 async def _check_fully(
-    config: Config, name: str, spec: Spec, root: Path, is_config: bool
+    config: Config, name: str, spec: Spec, root: Path, is_config: bool, say: "Say"
 ) -> CheckReport:
     settings, manifest = config.members[name], read_manifests(config, root).get(name)
     async with AsyncExitStack() as stack:
@@ -136,8 +141,15 @@ async def _check_fully(
                 return CheckReport(
                     environment=settings.id, algorithm=config.algorithm, findings=findings
                 )
-        contents = select(name, spec, contents, manifest)
-        report = await _check_of(config, name, Member(spec, host, contents), FULL, is_config).run()
+        if spec.kind == "harbor":
+            gated = await GateReport.of(Gates.of(host, settings, say), contents)
+            report = gated.for_algorithm(config.algorithm)
+            if report.status == "fail":
+                return report
+            contents = select(name, spec, gated.passed(), manifest)
+        else:
+            member = Member(spec, host, contents := select(name, spec, contents, manifest))
+            report = await _check_of(config, name, member, FULL, is_config).run()
         more: list[Finding] = list(find_unread_params(contents))
         if is_config and not any(finding.check == "hang" for finding in report.findings):
             tasks = contents.train + contents.dev
@@ -147,7 +159,12 @@ async def _check_fully(
 
 async def check_before_training(job: "Job", say: "Say") -> int:
     """Returns the turns that an episode takes on average, in the environment that takes most."""
-    config, members = job.config, job.members
+    config = job.config
+    # Harbor's tasks have been through their gates.
+    members = {name: one for name, one in job.members.items() if one.spec.kind != "harbor"}
+    shell_turns = min(config.train.max_turns, SHELL_TURNS) * (len(members) < len(job.members))
+    if not members:
+        return shell_turns
     checks = {name: _check_of(config, name, one, SHORT, True) for name, one in members.items()}
     reports = {name: await check.run() for name, check in checks.items()}
     report = _joined(reports, config)
@@ -165,7 +182,7 @@ async def check_before_training(job: "Job", say: "Say") -> int:
     for finding in report.findings:
         if finding.severity in shown:
             say(describe(finding))
-    return max(check.turns for check in checks.values())
+    return max(shell_turns, *(check.turns for check in checks.values()))
 
 
 def _checked_as(config: Config) -> str:

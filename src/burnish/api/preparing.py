@@ -30,7 +30,7 @@ def ended_empty(run: RunFolder) -> bool:
 async def preview_new(source: ConfigSource, run: RunFolder, skip_check: bool, say: Say) -> Preview:
     async with AsyncExitStack() as stack:
         with interruptible():
-            job = await stack.enter_async_context(Job.new(source, run))
+            job = await stack.enter_async_context(Job.new(source, run, say))
         turns = 1 if skip_check else await check_before_training(job, say)
         plan, warnings = await _plan(job, turns, Position(), say)
         return _preview(plan, warnings)
@@ -61,7 +61,7 @@ async def create(
 
     async with AsyncExitStack() as stack:
         with interruptible():
-            job = await stack.enter_async_context(Job.new(source, run))
+            job = await stack.enter_async_context(Job.new(source, run, say))
         turns = 1 if skip_check else await check_before_training(job, say_and_keep)
         launcher.warm_up()
         plan, warnings = await _plan(job, turns, Position(), say)

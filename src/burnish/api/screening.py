@@ -181,7 +181,7 @@ async def _screen(
             earlier = {one: Manifest.read(one) for one in options.after}
             journal = stack.enter_context(Journal.open(progress_path(path, shard)))
             candidate, warnings = _candidate(config, source.folder, options)
-            job = await stack.enter_async_context(Job.new(source, RunFolder(Path()), name))
+            job = await stack.enter_async_context(Job.new(source, RunFolder(Path()), say, name))
             member = _playable(job.members[name], options)
             settings = Settings(
                 environment=environment_digest(member),
@@ -193,6 +193,8 @@ async def _screen(
             plan, warnings = round_.plan, [*member.contents.warnings, *warnings, *round_.warnings]
             if (finished := finished_at(path, plan)) and not shard:
                 say("This screening has finished.")
+                if (left := journal.progress.header) and left.plan == plan:  # by a late kill
+                    journal.path.unlink()
                 return summarise(finished, plan, path, warnings)
             number, shards = shard or (1, 1)
             journal.begin(Header(shard=number, shards=shards, plan=plan))

@@ -17,6 +17,7 @@ from burnish.display.progress import showing_progress
 from burnish.display.reports import show
 from burnish.envs.frozen.freezing import edited_sources
 from burnish.envs.frozen.members import place_of, records_of
+from burnish.envs.loader import HARBOR
 from burnish.envs.mixture import locate_members, named
 from burnish.errors import InputError, shorten
 from burnish.invocation import command, from_here
@@ -220,7 +221,7 @@ class _Request:
         return edited_sources(self._frozen()[name], copy, self._place(name))
 
     def _place(self, name: str) -> Path:
-        id_ = self._config.members[name].id
+        id_ = self._config.members[name].id.removeprefix(HARBOR)
         return self._source.folder / os.path.expanduser(id_)  # noqa: PTH111
 
     def _edits(self) -> list[str]:

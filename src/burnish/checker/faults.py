@@ -25,6 +25,7 @@ _WORDING = {
         "environment.timeout_seconds.",
     ),
     "malformed-message": ("made a malformed message", "Correct the message, as shown below."),
+    "sandbox": ("lost its sandbox", "Mend the cause shown below."),
 }
 
 

@@ -23,10 +23,19 @@ def setup(
 ) -> None:
     """Write an environment to start from, with its data and configs."""
     with reporting_errors("Stopped."):
-        for file in setup_environment(folder, kind=kind):
-            write(f"wrote {file}", sys.stdout)
-        write(f"\nnext  {command('env', 'test', folder / 'grpo.toml')}", sys.stdout)
-        write(f"      {command('train', folder / 'sft.toml')}", sys.stdout)
+        files, sft, grpo = (
+            setup_environment(folder, kind=kind),
+            folder / "sft.toml",
+            folder / "grpo.toml",
+        )
+        tasks = [file for file in files if file.is_relative_to(folder / "tasks")]
+        written = [f"{len(tasks):,} files in {folder / 'tasks'}"] * bool(tasks)
+        for what in (*written, *(file for file in files if file not in tasks)):
+            write(f"wrote {what}", sys.stdout)
+        steps = [command("env", "test", sft if tasks else grpo), command("train", sft)]
+        if tasks:
+            steps += [command("env", "screen", grpo, "--whole-dev"), command("train", grpo)]
+        write("\nnext  " + "\n      ".join(steps), sys.stdout)
 
 
 @app.command()

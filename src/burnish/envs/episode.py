@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from burnish.envs.sandboxes.protocol import SandboxError
 from burnish.envs.single_turn import resolved
 from burnish.envs.task_images import with_task_images
 from burnish.envs.tools import schemas_of
@@ -16,7 +17,7 @@ from burnish.types import Environment, Message, Reply, Reward, Schema, Task, Too
 
 MAX_CONVERSATION_CHARACTERS = 10_000_000
 
-FaultKind = Literal["crash", "reported-error", "not-finite", "hang", "malformed-message"]
+FaultKind = Literal["crash", "reported-error", "not-finite", "hang", "malformed-message", "sandbox"]
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ def _fault(error: BaseException) -> Fault:
         error = error.exceptions[0]
     if isinstance(error, _NotFinite):
         return Fault("not-finite", str(error))
+    if isinstance(error, SandboxError):
+        return Fault("sandbox", str(error))
     if isinstance(error, Unscored):
         return Fault("reported-error", str(error))
     if isinstance(error, MalformedMessage | BadImage):

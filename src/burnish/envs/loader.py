@@ -22,7 +22,8 @@ from burnish.envs.user_code import CODE_FILE
 from burnish.errors import InputError, suggest
 from burnish.images.sight import Sight
 
-Kind = Literal["built in", "data", "hub", "reasoning-gym", "verifiers", "code"]
+Kind = Literal["built in", "data", "hub", "reasoning-gym", "verifiers", "code", "harbor"]
+HARBOR = "harbor:"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Spec:
     @property
     def needs_workers(self) -> bool:
         """Whether it runs code that is not Burnish's own, and so might hang or crash."""
-        foreign = self.kind in ("code", "reasoning-gym", "verifiers")
+        foreign = self.kind in ("code", "reasoning-gym", "verifiers", "harbor")
         return foreign or self.params.get("reward") == "math"
 
 
@@ -57,6 +58,8 @@ def locate(id_: str, params: Mapping[str, Any], root: Path, commit: str | None =
         return spec(*_code_or_data(path), _name_of(path.resolve(), path.is_dir()))
     if id_ in BUILT_IN:
         return spec("built in", id_, id_)
+    if id_.startswith(HARBOR):
+        return spec("harbor", *_harbor_tasks(id_.removeprefix(HARBOR), root, commit))
     if task := reasoning_gym.task_name(id_):
         return spec("reasoning-gym", task, task)
     if found := verifiers.named_by(id_, root):
@@ -93,10 +96,27 @@ def load_environment(spec: Spec) -> LoadedEnvironment:
         return reasoning_gym.from_reasoning_gym(spec.target, spec.params)
     if spec.kind == "verifiers":
         return verifiers.from_installed(spec.target, spec.params)
+    if spec.kind == "harbor":
+        from burnish.envs.harbor.environment import from_harbor
+
+        return from_harbor(Path(spec.target), spec.params)
     check_params(spec.params, ())
     environment = BUILT_IN[spec.target]()
     description = f"{spec.target} (built in)"
     return LoadedEnvironment(environment, lambda: contents_of(environment, "", description))
+
+
+def _harbor_tasks(place: str, root: Path, commit: str | None) -> tuple[Path, str, str | None]:
+    """(their folder, its name, its commit)"""
+    path = (root / os.path.expanduser(place)).absolute()  # noqa: PTH111
+    if not _exists(path) and (address := git_address(place)):
+        snapshot, commit = git.snapshot(address, commit)
+        path, named = git.place_in(snapshot, address), Path(address.repository_name, address.path)
+    else:
+        named, commit = Path(os.path.realpath(path)), None
+    if not os.path.isdir(path):  # noqa: PTH112
+        raise missing_file(path, "folder of Harbor tasks", key="environment.id")
+    return path, named.name, commit
 
 
 def _exists(path: Path) -> bool:

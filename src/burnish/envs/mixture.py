@@ -1,13 +1,14 @@
 """A run's environments, seen as one. A lone `[environment]` is the member with the name ""."""
 
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from burnish.config.schema import Config, section_of
 from burnish.envs.episode import Ending, Fault
+from burnish.envs.harbor.gates import Gates, admitted
 from burnish.envs.host import Host, open_host
 from burnish.envs.loaded import Contents
 from burnish.envs.loader import Spec, locate
@@ -65,7 +66,7 @@ def locate_members(config: Config, root: Path, sight: Sight = "text") -> dict[st
 
 @asynccontextmanager
 async def open_members(
-    config: Config, sources: Mapping[str, Source]
+    config: Config, sources: Mapping[str, Source], say: Callable[[str], None] = lambda _: None
 ) -> AsyncIterator[dict[str, Member]]:
     """Each has workers of its own, so their modules cannot meet."""
     async with AsyncExitStack() as stack:
@@ -73,7 +74,12 @@ async def open_members(
         for name, (spec, stored) in sources.items():
             with naming_errors(name):
                 opening = open_host(spec, config.members[name], config.seed, stored)
-                members[name] = Member(spec, *await stack.enter_async_context(opening))
+                host, contents = await stack.enter_async_context(opening)
+                if spec.kind == "harbor" and stored is None:
+                    gates = Gates.of(host, config.members[name], say)
+                    outcomes = await gates.outcomes(contents.train + contents.dev)
+                    contents = admitted(contents, outcomes, config.algorithm == "sft")
+                members[name] = Member(spec, host, contents)
         yield members
 
 

@@ -16,6 +16,7 @@ from burnish.envs.host import Host
 from burnish.envs.loaded import Contents
 from burnish.envs.mixture import Member, Router, check_needs, combined, locate_members, open_members
 from burnish.runs.folder import Record, RunFolder
+from burnish.training.progress import Say
 from burnish.training.selection import read_manifests, select_members
 from burnish.training.sight import sight_of
 
@@ -63,7 +64,7 @@ class Job:
     @classmethod
     @asynccontextmanager
     async def new(
-        cls, source: ConfigSource, run: RunFolder, to_screen: str | None = None
+        cls, source: ConfigSource, run: RunFolder, say: Say, to_screen: str | None = None
     ) -> AsyncIterator["Job"]:
         """With `to_screen`, it has only the environment of that name, and all of its tasks."""
         config, root = source.load(), source.folder
@@ -74,7 +75,7 @@ class Job:
         specs = locate_members(config, root, sight_of(config, root))
         sources = {name: (spec, None) for name, spec in specs.items()}
         created = datetime.now().astimezone().replace(microsecond=0)
-        async with open_members(config, sources) as members:
+        async with open_members(config, sources, say) as members:
             members = select_members(members, manifests)
             yield cls(config, config, root, run, members, source.notes(), created)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.envs.data.names import split_named
+from burnish.envs.frozen.harbor import changed_tasks, copy_tasks, task_bytes
 from burnish.envs.frozen.snapshot import Snapshot, is_code, listed
 from burnish.envs.frozen.tasks import (
     SPLITS,
@@ -40,6 +41,7 @@ class Footprint:
 def footprint(spec: Spec, contents: Contents) -> Footprint:
     snapshot = _snapshot(spec, contents)
     size = snapshot.bytes if snapshot else 0
+    size += task_bytes(Path(spec.target), contents) if spec.kind == "harbor" else 0
     for tasks in filter(None, (contents.train, contents.dev)):
         sample = _sample(tasks)
         size += stored_bytes(sample) * len(tasks) // len(sample)
@@ -74,6 +76,9 @@ def freeze(spec: Spec, contents: Contents, folder: Path, run: Path | None = None
         record |= _places(snapshot, spec.params)
     elif spec.kind == "data":
         record["origin"] = str(Path(spec.target).absolute())
+    elif spec.kind == "harbor":
+        sources = copy_tasks(Path(spec.target), contents, folder / CODE_FOLDER)
+        record["target"] = CODE_FOLDER
     if spec.commit:  # its files are in a cache, where nobody edits them
         sources = []
     digests = {"copies": copies, "sources": {str(path): _digest(path) for path in sources}}
@@ -111,7 +116,10 @@ def thaw(
     )
     train, dev = (stored_tasks(tasks_file(folder, split)) for split in SPLITS)
     details = {key: record[key] for key in ("description", "system", "reward_chosen")}
-    return spec, Contents(train, dev, warnings=warnings, **details)
+    contents = Contents(train, dev, warnings=warnings, **details)
+    for path in changed_tasks(Path(spec.target), contents) if spec.kind == "harbor" else ():
+        raise _damaged(path, folder)
+    return spec, contents
 
 
 def edited_sources(
@@ -209,7 +217,8 @@ def _digest(path: Path) -> str | None:
 
 
 def _damaged(path: Path, folder: Path) -> InputError:
-    state = "has changed since the run was created" if _digest(path) else "is missing or unreadable"
+    is_there = _digest(path) or path.is_dir()
+    state = "has changed since the run was created" if is_there else "is missing or unreadable"
     return InputError(
         f"The run's {path.relative_to(folder)} {state}.",
         where=str(path),

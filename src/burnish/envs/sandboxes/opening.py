@@ -13,6 +13,7 @@ from burnish.envs.sandboxes.shell import ShellSandbox, check_variables
 from burnish.errors import InputError, shorten, suggest
 
 LEAST = {"memory_mb": 16, "disk_mb": 1, "processes": 8}
+MOST = 10**7
 _CLASSES = {
     "bubblewrap": ("bubblewrap.sandbox", "Bubblewrap"),
     "docker": ("containers", "Docker"),
@@ -94,9 +95,9 @@ def _class_of(kind: str) -> type[ShellSandbox]:
 def _check(recipe: Recipe) -> None:
     check_variables(recipe.variables)
     for name, least in LEAST.items():
-        if type(value := getattr(recipe, name)) is not int or not least <= value <= 10**7:
+        if type(value := getattr(recipe, name)) is not int or not least <= value <= MOST:
             cause = f"{name} cannot be {shorten(repr(value))}."
-            raise InputError(cause, mend=f"Use a whole number, from {least} to ten million.")
+            raise InputError(cause, mend=f"Use a whole number, from {least} to {MOST:,}.")
     if recipe.workdir is not None and not recipe.workdir.startswith("/"):
         cause = f"The working folder {shorten(recipe.workdir)!r} is not absolute."
         raise InputError(cause, mend="Start it with /.")

@@ -34,7 +34,7 @@ _ROOT = re.compile(r"(root|0)(:(root|0))?")
 _FETCHED_OR_UNPACKED = re.compile(r"://|^git@|\.(tar(\.\w+)?|tgz|tbz2?|txz)$")
 _OFFLINE = {"PIP_NO_INDEX": "1", "PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_RETRIES": "0"}
 _MEND = (
-    'Here RUN has no network, and /usr is read-only. Install what it needs on the host, '
+    "Here RUN has no network, and /usr is read-only. Install what it needs on the host, "
     'or use the "docker" or "podman" sandbox.'
 )
 

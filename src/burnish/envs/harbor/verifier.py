@@ -1,0 +1,105 @@
+"""Runs a task's tests after an agent's turn, out of reach of whatever it left behind."""
+
+import json
+import math
+from dataclasses import dataclass, field
+
+from burnish.envs.harbor.task_folder import DEFAULT_SECONDS, TEST_SCRIPT, TaskFolder
+from burnish.envs.sandboxes.protocol import CommandResult, CopyError, Sandbox
+from burnish.envs.sandboxes.shell import SYSTEM_PATH
+from burnish.errors import Unscored, shorten
+
+_REWARDS = "/logs/verifier"
+_FILES = f"{_REWARDS}/reward.json {_REWARDS}/reward.txt"
+_SAY_IF_WRITTEN = f'for file in {_FILES}; do [ ! -e "$file" ] || echo written; done'
+_CLEAR = f"""
+{_SAY_IF_WRITTEN}
+[ -d /logs ] && [ ! -L /logs ] || rm -f /logs
+rm -rf /tests {_REWARDS} && mkdir -p {_REWARDS}
+"""
+_READ = f"""
+for file in {_FILES}; do [ ! -f "$file" ] || {{ echo; head -c 65536 "$file"; }}; printf '\\0'; done
+"""
+_WATCH = f"rm -rf {_FILES}; sleep 0.05; {_SAY_IF_WRITTEN}"
+_KILLED = 137
+
+
+class NoReward(Unscored):
+    """The tests gave none, which says nothing of the agent."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    score: float
+    output: str  # of the tests
+    metrics: dict[str, float] = field(default_factory=dict)
+    forged: bool = False
+    wrecked: bool = False  # so badly that the tests could not be put in
+
+
+async def prepare(sandbox: Sandbox) -> None:
+    await _own(sandbox, f"mkdir -p {_REWARDS} /logs/agent /logs/artifacts")
+
+
+async def verify(sandbox: Sandbox, folder: TaskFolder) -> Judgement:
+    await sandbox.end_processes()
+    cleared = await _own(sandbox, _CLEAR)
+    try:
+        if cleared.status != 0:
+            raise CopyError(cleared.output)
+        await sandbox.copy_in(folder.path / "tests", "/tests")
+    except CopyError as error:  # or filling the disk would be a way out of a low score
+        return Judgement(0.0, error.cause, wrecked=True)
+    verifier = folder.file.verifier
+    tests = await sandbox.run(
+        f"chmod +x /{TEST_SCRIPT} && /{TEST_SCRIPT}",
+        timeout=verifier.timeout_sec or DEFAULT_SECONDS,
+        max_output=2000,
+        # Python would import what the agent put in its home.
+        variables={"PYTHONNOUSERSITE": "1"} | folder.variables(verifier.env),
+    )
+    if tests.cut_off:
+        raise NoReward(f"The tests ran out of {tests.cut_off}.\n{tests.output}")
+    score, metrics = _reward_in((await _own(sandbox, _READ)).output, tests.output)
+    # Code of the agent's that the tests ran may have ended them, or may still be writing.
+    if score > 0 and (tests.status == _KILLED or (await _own(sandbox, _WATCH)).output):
+        return Judgement(0.0, tests.output, forged=True)
+    return Judgement(score, tests.output, metrics, forged="written" in cleared.output)
+
+
+async def _own(sandbox: Sandbox, script: str) -> CommandResult:
+    """The image's PATH may have folders that the agent could write to."""
+    return await sandbox.run(script, max_output=2**18, variables={"PATH": SYSTEM_PATH})
+
+
+def _reward_in(files: str, tests_said: str) -> tuple[float, dict[str, float]]:
+    """With both files, the lower counts: code that the tests ran could have added either."""
+    as_json, as_text = [*files.split("\0"), ""][:2]
+    if not (as_json or as_text):
+        raise NoReward(f"The tests wrote no reward in {_REWARDS}.\n{tests_said}")
+    named = _named_rewards(as_json) if as_json else {}
+    scores = [_number(as_text, "reward.txt")] if as_text else []
+    if "reward" in named or len(named) == 1:
+        scores.append(named.get("reward", next(iter(named.values()))))
+    if not scores:
+        raise NoReward(f'reward.json has no "reward", but {shorten(list(named))}.')
+    return min(scores), {name: value for name, value in named.items() if name != "reward"}
+
+
+def _named_rewards(text: str) -> dict[str, float]:
+    try:
+        named = json.loads(text)
+    except (ValueError, RecursionError):
+        named = None
+    if not isinstance(named, dict) or any(isinstance(one, str) for one in named.values()):
+        raise NoReward(f"reward.json should give names and numbers, not {shorten(text)!r}.")
+    return {name: _number(value, "reward.json") for name, value in named.items()}
+
+
+def _number(value: object, file: str) -> float:
+    try:
+        if math.isfinite(number := float(value)):  # type: ignore[arg-type]
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise NoReward(f"{file} has {shorten(value)!r}, which is not a finite number.")
