@@ -34,6 +34,7 @@ class Entry(Stored):
     digest: Digest
     passes: int | None = Field(default=None, ge=0, le=MAX_ATTEMPTS)
     error: str | None = None
+    was_in: Side | None = None  # in an earlier round, for a task that is now in no split
 
 
 class Settings(Stored):
@@ -87,12 +88,18 @@ class Manifest(Stored):
         body = unwrapped(stored, _KIND, "manifest", str(path))
         checksum = body.pop("checksum", None)
         manifest = validated(cls, body, "manifest", str(path), _AGAIN)
-        if checksum != manifest.checksum():
+        if checksum != _checksum(body):
             raise InputError(
                 "The manifest was edited after it was written: it does not match its checksum.",
                 where=str(path),
                 mend="Undo the edit. To leave a task out, take it out of the environment.",
             )
+        sides: dict[str, Side] = {}
+        for side, entries in manifest.splits().items():
+            for entry in entries:
+                if (other := sides.setdefault(entry.digest, side)) != side:
+                    cause = f"The manifest has {shorten(entry.id)} in both {other} and {side}."
+                    raise InputError(cause, where=str(path), mend=_AGAIN)
         return manifest
 
     def splits(self) -> dict[Side, list[Entry]]:
@@ -104,8 +111,7 @@ class Manifest(Stored):
             yield from ((side, entry) for entry in entries if entry.passes is not None)
 
     def checksum(self) -> str:
-        """Of its content, so that line ends and indentation do not matter."""
-        return digest(self.model_dump(exclude_none=True))
+        return _checksum(self.model_dump(exclude_none=True))
 
     def encoded(self) -> bytes:
         """A line for each task, which suits grep and diff."""
@@ -143,6 +149,15 @@ def validated(shape: type[S], stored: Any, name: str, where: str, mend: str) -> 
         place = shorten(".".join(map(str, problem["loc"]))) or "this line"
         cause = f"The {name} is damaged at {place}: {shorten(problem['msg'])}."
         raise InputError(cause, where=where, mend=mend) from None
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    """Of the content alone: tools that reformat JSON change its spacing, and write 1.0 as 1."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    return digest(json.loads(json.dumps(body), parse_float=number))
 
 
 def _change(name: str, old: Any, new: Any) -> str:

@@ -46,7 +46,8 @@ class Screener:
         self._started = self._told = time.monotonic()
 
     async def run(self, play: Play, at_once: int) -> None:
-        queue, self._started = self._queue(), time.monotonic()
+        queue = self._queue()
+        self._started = self._told = time.monotonic()  # the model has loaded meanwhile
 
         async def work() -> None:
             for task, attempt in queue:
@@ -61,7 +62,9 @@ class Screener:
                 worker.cancel()
             await asyncio.gather(*workers, return_exceptions=True)
         new = [task.digest in self._given_up for task in self._share if not task.failed_before]
-        self._check_hope(new, 1)
+        # One broken task must not keep a small shard from ever finishing.
+        in_round = sum(not task.failed_before for task in self._plan.pending)
+        self._check_hope(new, max(1, min(in_round, _ENOUGH_TASKS)))
 
     def _queue(self) -> Iterator[tuple[Pending, int]]:
         """A task's attempts are neighbours, so that they share the work on its prompt."""
@@ -87,8 +90,9 @@ class Screener:
                 return
         if task.digest not in self._given_up:
             self._given_up.add(task.digest)
-            self._last_failure = (self._tasks[task.digest].where, redact(error))
-            last_line = shorten(self._last_failure[1].strip().rpartition("\n")[2], 300)
+            error = redact(error).encode(errors="replace").decode()
+            self._last_failure = (self._tasks[task.digest].where, error)
+            last_line = shorten(error.strip().rpartition("\n")[2], 300)
             self._journal.record(Attempt(task=task.digest, attempt=attempt, error=last_line))
             self._settle(task, failed=True)
 

@@ -64,6 +64,11 @@ def plan_round(
     lists: dict[str, list[Entry]] = defaultdict(list)
     if settings.whole_dev:
         lists["dev"] = pool.dev
+
+    def set_aside(name: str, one: str) -> None:
+        entry = Entry(id=name, digest=one, passes=past.passes.get(one), was_in=past.sides.get(one))
+        lists["skipped" if entry.passes is None else "rejected"].append(entry)
+
     # New tasks follow the earlier ones that they duplicate, whatever the hash says.
     taken = {pool.likeness[one]: side for one, side in past.sides.items() if one in pool.tasks}
     fresh, barred = [], 0
@@ -73,18 +78,15 @@ def plan_round(
             continue
         side = pool.side(one, past.sides.get(one) or taken.get(pool.likeness[one]), settings)
         barred += side is None
-        if passes is not None:
-            place = side if side and settings.keeps(passes) else "rejected"
-            lists[place].append(Entry(id=name, digest=one, passes=passes))
+        if side and passes is not None and settings.keeps(passes):
+            lists[side].append(Entry(id=name, digest=one, passes=passes))
         elif one in past.seen:
-            lists["skipped"].append(Entry(id=name, digest=one))
+            set_aside(name, one)
         elif side:
             fresh.append(Pending(id=name, digest=one, side=side, failed_before=one in past.failed))
     gone = [entry for one, entry in past.seen.items() if one not in pool.tasks]
     for entry in gone:  # they may come back
-        passes = past.passes.get(entry.digest)
-        counted = entry.model_copy(update={"passes": passes})
-        lists["skipped" if passes is None else "rejected"].append(counted)
+        set_aside(entry.id, entry.digest)
     # By digest, which draws from all over a sorted file.
     fresh.sort(key=lambda one: (one.failed_before, one.digest))
     pending = fresh[:limit]
@@ -94,7 +96,7 @@ def plan_round(
     )
     notes = (
         (pool.repeats, "repeat another's input, output and metadata, and count as one with it"),
-        (barred, "are left out, since they would have to be in dev, which is the environment's"),
+        (barred, "are in no split, so that dev and train stay apart"),
         (len(gone), "of earlier rounds have changed or gone, and are in no split"),
     )
     warnings = [f"{count:,} task(s) {text}." for count, text in notes if count]
@@ -155,13 +157,12 @@ class _Past:
         self.warnings: list[str] = []
         for path, manifest in earlier.items():
             changes = manifest.settings.differences(settings, "policy", "attempts", "threshold")
-            for side, entry in manifest.counted():
+            for side, entry in (*manifest.counted(), *((None, one) for one in manifest.skipped)):
                 self.seen.setdefault(entry.digest, entry)
-                if side:
-                    self.sides.setdefault(entry.digest, side)
+                if last := side or entry.was_in:
+                    self.sides.setdefault(entry.digest, last)
                 if not changes and entry.passes is not None:
                     self.passes.setdefault(entry.digest, entry.passes)
-            self.seen = {entry.digest: entry for entry in manifest.skipped} | self.seen
             self.failed |= {entry.digest for entry in manifest.unscreened}
             self.includes += [] if changes else [manifest.checksum()]
             self._warn(path, changes, manifest.settings.environment != settings.environment)
