@@ -3,14 +3,20 @@ JOBS ?= 2
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench sandbox
 
 demo: .venv/.installed
 	$(BIN)/burnish train examples/demo.toml
 
-test: .venv/.installed
+test: .venv/.installed sandbox
 	$(BIN)/python -m compileall -q src  # once, and not in every process that the tests start
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) --dist worksteal  # spinning threads would starve each other
+
+# The tests run real sandboxes. Only Linux has bubblewrap, and elsewhere they skip.
+sandbox:
+	@[ "$$(uname)" != Linux ] || command -v bwrap >/dev/null || \
+	{ [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq && apt-get install -qq -y bubblewrap; } || \
+	{ echo 'The tests need bubblewrap: `sudo apt install bubblewrap`, `sudo dnf install bubblewrap` or `conda install -c conda-forge bubblewrap`.' >&2; exit 1; }
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

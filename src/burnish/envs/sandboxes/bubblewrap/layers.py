@@ -28,7 +28,8 @@ _TEXTS = {
     PRELOAD: "",
     RESOLVER: "",
 }
-_STAND_IN = Path(__file__).with_name("installers.sh")
+_STAND_IN = "installers.sh"
+_STAND_IN_TEXT = Path(__file__).with_name(_STAND_IN).read_text()
 _INSTALLERS = ("apt-get", "apt", "apk", "dnf", "yum", "microdnf", "pip", "pip3", "python")
 _VARIABLES = {"PATH": f"{TOOLS}:{SYSTEM_PATH}", "HOME": "/root", "LANG": "C.UTF-8"}
 
@@ -110,9 +111,9 @@ def _fill(files: Path, owner: int | None) -> None:
     for name, text in texts.items():
         (files / name.lstrip("/")).write_text(text)
     tools = files / TOOLS.lstrip("/")
-    shutil.copyfile(_STAND_IN, tools / _STAND_IN.name)
+    (tools / _STAND_IN).write_text(_STAND_IN_TEXT)
     for name in _INSTALLERS:
-        (tools / name).symlink_to(_STAND_IN.name)
+        (tools / name).symlink_to(_STAND_IN)
     for path in (files, *files.rglob("*")):
         is_run = path.is_dir() or path.parent == tools
         path.chmod(0o1777 if path.name == "tmp" else 0o755 if is_run else 0o644)
@@ -123,4 +124,4 @@ def _fill(files: Path, owner: int | None) -> None:
 @cache
 def _basis() -> list[object]:
     """Machines that share a cache may have different system folders."""
-    return [_VERSION, shared_with_host(), _STAND_IN.read_text()]
+    return [_VERSION, shared_with_host(), _STAND_IN_TEXT]
