@@ -145,6 +145,7 @@ def test_packages_that_the_host_has_count_as_installed(built):
         ("HEALTHCHECK CMD true", "HEALTHCHECK"),
         ("ENV A=${B%x}", "the substitution ${B%x}"),
         ('ENV A="b', "a quote that is not closed"),
+        ("ENV a.b=c", "'a.b' cannot be set"),
         ("RUN <<END", "<<END, which never ends"),
         ("WORKDIR", "nothing after it"),
     ],

@@ -131,7 +131,7 @@ def _figures(verdict: Verdict) -> Iterator[Line]:
         ]
     if base.truncated or tuned.truncated:
         counts = f"{base.truncated} before, {tuned.truncated} after"
-        yield [(f"Replies cut off at max_completion_tokens: {counts}.", "dim")]
+        yield [(f"Cut off by max_completion_tokens, max_turns or the context: {counts}.", "dim")]
     if base.unscored or tuned.unscored:
         counts = f"{base.unscored} before, {tuned.unscored} after"
         yield [(f"Unscored and left out: {counts}. The run's eval/ folder says why.", "yellow")]

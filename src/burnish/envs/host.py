@@ -53,7 +53,9 @@ async def open_host(
 ) -> AsyncIterator[tuple[Host, Contents]]:
     """Given a run's stored `contents`, it loads the environment without asking for its tasks."""
     if spec.needs_workers:
-        async with WorkerPool(spec, settings.timeout_seconds, settings.workers, seed) as pool:
+        # Harbor's episodes only wait, and its limit on sandboxes is each worker's.
+        size = settings.workers or (1 if spec.kind == "harbor" else None)
+        async with WorkerPool(spec, settings.timeout_seconds, size, seed) as pool:
             yield pool, await _start(pool, spec, contents)
     else:
         with seeing(spec.sight):

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 from burnish.envs.harbor.task_folder import DEFAULT_SECONDS, TEST_SCRIPT, TaskFolder
-from burnish.envs.sandboxes.protocol import CommandResult, CopyError, Sandbox
+from burnish.envs.sandboxes.protocol import BadEnvironment, CommandResult, CopyError, Sandbox
 from burnish.envs.sandboxes.shell import SYSTEM_PATH
 from burnish.errors import Unscored, shorten
 
@@ -38,7 +38,10 @@ class Judgement:
 
 
 async def prepare(sandbox: Sandbox) -> None:
-    await _own(sandbox, f"mkdir -p {_REWARDS} /logs/agent /logs/artifacts")
+    made = await _own(sandbox, f"mkdir -p {_REWARDS} /logs/agent /logs/artifacts")
+    if made.status != 0:
+        cause = f"The image's user cannot make {_REWARDS}: {shorten(made.output, 200)}"
+        raise BadEnvironment(cause, mend="Remove USER from the Dockerfile.")
 
 
 async def verify(sandbox: Sandbox, folder: TaskFolder) -> Judgement:

@@ -1,18 +1,16 @@
-"""A sandbox that one process holds open, and that each command enters from the host."""
+"""A sandbox that one process holds open, and that ends with it."""
 
 import asyncio
 import itertools
 import os
-import signal
 import subprocess
 import threading
-from abc import abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 
-from burnish.envs.sandboxes.processes import Process, Program, end, readable
+from burnish.envs.sandboxes.processes import Lines, Process, Program, end
 from burnish.envs.sandboxes.protocol import Recipe, SandboxError
-from burnish.envs.sandboxes.shell import Execution, ShellSandbox, not_running
+from burnish.envs.sandboxes.shell import ShellSandbox, not_running
 from burnish.errors import shorten
 
 ANSWER_SECONDS = 60.0
@@ -36,16 +34,12 @@ class HeldSandbox(ShellSandbox):
         self._holder: Process | None = None
         self._numbers = itertools.count(1)
         self._asking, self._sending = asyncio.Lock(), threading.Lock()
-        self._heard = b""
-
-    @abstractmethod
-    def _entry(self, execution: Execution, stack: ExitStack) -> Program:
-        """The host's program that runs a script inside. `stack` is closed when it has ended."""
 
     @asynccontextmanager
     async def _holding(self, program: Program) -> AsyncIterator[None]:
         """For `start`. The program must run `HOLDER`, and the block ends when that is ready."""
         self._holder = program.spawn(subprocess.PIPE, subprocess.PIPE)
+        self._lines = Lines(self._holder)
         yield
         await self._answer("ready")
 
@@ -67,22 +61,6 @@ class HeldSandbox(ShellSandbox):
                 self._lifetime.callback(holder.stdout.close)
                 await end(holder, nudge=lambda _: None)
 
-    async def _execute(self, execution: Execution) -> int:
-        if not self._holder:
-            raise not_running()
-        with ExitStack() as stack:
-            status = await self._enter(self._entry(execution, stack), execution)
-        if status:
-            await self._ask("0")  # raises, if the fault is the sandbox's
-        return status
-
-    async def _enter(self, program: Program, execution: Execution) -> int:
-        def interrupt(process: Process) -> None:
-            self._kill_all()
-            process.send_signal(signal.SIGCONT)  # it stops when its child does
-
-        return await program.execute(execution.stdin, execution.hear, self._lifetime, interrupt)
-
     def _kill_all(self) -> None:
         """From any thread, and without waiting."""
         self._send("0 KILL")
@@ -95,6 +73,8 @@ class HeldSandbox(ShellSandbox):
     async def _ask(self, signal_: str) -> str:
         """Whether there were processes to send it to."""
         async with self._asking:
+            if not self._holder:
+                raise not_running()
             number = str(next(self._numbers))
             self._send(f"{number} {signal_}")
             return await self._answer(number)
@@ -103,24 +83,13 @@ class HeldSandbox(ShellSandbox):
         said = []
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                while (line := await self._line()) is not None:
+                while (line := await self._lines.next()) is not None:
                     if line.startswith(f"{number} "):
                         return line.partition(" ")[2]
                     said += [line] * (not line.endswith((" some", " none")))
         except TimeoutError:
             said.append(f"It did not answer in {ANSWER_SECONDS:g} s.")
         raise self._failure(shorten(" ".join(said), 400), started=number != "ready")
-
-    async def _line(self) -> str | None:
-        while b"\n" not in self._heard:
-            if not (self._holder and self._holder.stdout):
-                raise not_running()
-            await readable(pipe := self._holder.stdout.fileno())
-            if not (chunk := os.read(pipe, 2**16)):
-                return None
-            self._heard += chunk
-        line, _, self._heard = self._heard.partition(b"\n")
-        return line.decode(errors="replace")
 
     def _failure(self, said: str, started: bool) -> SandboxError:
         event = "ended by itself" if started else "did not start"

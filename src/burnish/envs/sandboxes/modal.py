@@ -213,7 +213,6 @@ class Modal(ShellSandbox):
 
 
 def _check(recipe: Recipe) -> None:
-    framing.check_names(recipe.variables)
     check_cpus(recipe)
     if isinstance(recipe.image, str):
         check_image_name(recipe.image)

@@ -44,7 +44,7 @@ async def open_sandbox(
         image: A `Path` to a folder with a Dockerfile. Except for bubblewrap, also an image's name.
         workdir: Where commands start. By default the image's, or else /app.
         variables: Its environment. It gets none of the host's.
-        network: Share the host's network, its loopback included.
+        network: Allow it. Under bubblewrap that is the host's own, its loopback included.
         memory_mb: For all its processes together.
         disk_mb: For all that it writes.
         processes: The most at once, threads included.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from burnish.envs.sandboxes.protocol import SandboxError
 
 Process = subprocess.Popen[bytes]
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES, _LINE_BYTES = 2**20, 4096
 _NUDGE_SECONDS, _PATIENCE_SECONDS = 0.02, 10.0
 
 
@@ -43,35 +43,64 @@ class Program:
         lifetime: ExitStack,
         interrupt: Callable[[Process], None] = Process.kill,
     ) -> int:
-        """A background process may still hold the output's pipe. It stays open for `lifetime`."""
-        loop = asyncio.get_running_loop()
         with ExitStack() as stack:
             with ExitStack() as theirs:
-                pipe = stack.enter_context(ExitStack())
-                heard, written = _pipe(pipe, theirs)
-                fed, feeding = _pipe(theirs, feed := stack.enter_context(ExitStack()))
+                heard, written = os.pipe()
+                theirs.callback(os.close, written)
+                stack.enter_context(listening(heard, hear, lifetime))
+                fed, feeding = os.pipe()
+                theirs.callback(os.close, fed)
+                stack.enter_context(_feeding(feeding, stdin))
                 process = self.spawn(fed, written)
-
-            def is_drained() -> bool:
-                with suppress(BlockingIOError):
-                    if not (chunk := os.read(heard, _CHUNK_BYTES)):
-                        loop.remove_reader(heard)
-                        return True
-                    hear(chunk)
-                return False
-
-            _feed(feeding, stdin, feed)
-            os.set_blocking(heard, False)
-            loop.add_reader(heard, is_drained)
-            stack.callback(loop.remove_reader, heard)
             try:
                 return await exit_of(process)
             except asyncio.CancelledError:
                 await end(process, interrupt)
                 raise
-            finally:
-                if not (is_drained() or is_drained()):
-                    lifetime.push(pipe.pop_all())
+
+
+class Lines:
+    """What a process writes. Of a very long line, only the end is kept."""
+
+    def __init__(self, process: Process) -> None:
+        assert process.stdout
+        self._pipe, self._heard = process.stdout, b""
+
+    async def next(self) -> str | None:
+        while b"\n" not in self._heard:
+            if self._pipe.closed:
+                return None
+            await readable(self._pipe.fileno())
+            if not (chunk := os.read(self._pipe.fileno(), _LINE_BYTES)):
+                return None
+            self._heard = self._heard[-_LINE_BYTES:] + chunk
+        line, _, self._heard = self._heard.partition(b"\n")
+        return line.decode(errors="replace")
+
+
+@contextmanager
+def listening(pipe: int, hear: Callable[[bytes], None], lifetime: ExitStack) -> Iterator[None]:
+    """Takes over the pipe. If a background process still writes to it, it lasts for `lifetime`."""
+    loop = asyncio.get_running_loop()
+
+    def is_drained() -> bool:
+        with suppress(BlockingIOError):
+            if not (chunk := os.read(pipe, _CHUNK_BYTES)):
+                loop.remove_reader(pipe)
+                return True
+            hear(chunk)
+        return False
+
+    os.set_blocking(pipe, False)
+    loop.add_reader(pipe, is_drained)
+    try:
+        yield
+    finally:
+        loop.remove_reader(pipe)
+        if is_drained() or is_drained():
+            os.close(pipe)
+        else:
+            lifetime.callback(os.close, pipe)
 
 
 async def exit_of(process: Process) -> int:
@@ -101,16 +130,9 @@ async def readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
 
 
-def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
-    ends = os.pipe()
-    reader.callback(os.close, ends[0])
-    writer.callback(os.close, ends[1])
-    with suppress(OSError):  # a command of another user may open it again, as /dev/stdout
-        os.fchmod(ends[0], 0o666)
-    return ends
-
-
-def _feed(pipe: int, data: bytes, closing: ExitStack) -> None:
+@contextmanager
+def _feeding(pipe: int, data: bytes) -> Iterator[None]:
+    """Takes over the pipe, and closes it when all is written."""
     loop, rest = asyncio.get_running_loop(), memoryview(data)
 
     def write() -> None:
@@ -124,12 +146,12 @@ def _feed(pipe: int, data: bytes, closing: ExitStack) -> None:
         if not rest:
             closing.close()
 
-    if data:
+    with ExitStack() as closing:
+        closing.callback(os.close, pipe)
         os.set_blocking(pipe, False)
         loop.add_writer(pipe, write)
         closing.callback(loop.remove_writer, pipe)
-    else:
-        closing.close()
+        yield
 
 
 @contextmanager

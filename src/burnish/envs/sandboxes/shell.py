@@ -27,7 +27,8 @@ from burnish.errors import InputError, shorten
 MAX_COMMAND_BYTES = 100_000  # Linux takes an argument of 128 KiB
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 COPY_SECONDS = 120.0
-_VARIABLE = re.compile(r"[^=\0]+")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_READ_ONLY = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID")
 
 
 @dataclass
@@ -173,10 +174,10 @@ def not_running() -> SandboxError:
 def check_variables(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         is_text = isinstance(name, str) and isinstance(value, str)
-        if not (is_text and _VARIABLE.fullmatch(name)) or "\0" in value:
+        if not (is_text and _VARIABLE.fullmatch(name)) or name in _READ_ONLY or "\0" in value:
             raise InputError(
                 f"The variable {shorten(name)!r} cannot be set.",
-                mend="Names and values are text without NUL, and names have no `=`.",
+                mend="Use a name that bash can export, and text without NUL as its value.",
             )
 
 

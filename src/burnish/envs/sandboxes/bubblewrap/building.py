@@ -20,7 +20,8 @@ from burnish.envs.sandboxes.bubblewrap.machine import Machine
 from burnish.envs.sandboxes.bubblewrap.runtime import Runtime
 from burnish.envs.sandboxes.digests import folder_digest
 from burnish.envs.sandboxes.protocol import BadEnvironment, CopyError, Recipe
-from burnish.errors import shorten
+from burnish.envs.sandboxes.shell import check_variables
+from burnish.errors import InputError, shorten
 
 # The program that an official image is chosen for, which the host must have instead.
 _TOOLS = {name: name for name in ("gcc", "node", "perl", "php", "ruby")} | {
@@ -79,7 +80,7 @@ class _Build(Runtime):
             async with asyncio.timeout(self.recipe.build_seconds):
                 for instruction in (one for one in listed if one.name in self._steps):
                     await self._steps[instruction.name](instruction)
-                    await self.end_processes()
+                    await self._settle(instruction)
             await self._export()
         except TimeoutError:
             cause = f"The build took more than {self.recipe.build_seconds:g} s."
@@ -87,6 +88,14 @@ class _Build(Runtime):
         finally:
             await self.stop()
         layers.seal(self._files, self.settings)
+
+    async def _settle(self, instruction: Instruction) -> None:
+        if instruction.name == "RUN":
+            await self.end_processes()
+        try:
+            check_variables(self._variables)
+        except InputError as error:
+            raise BadEnvironment(error.cause, where=instruction.where, mend=error.mend) from None
 
     def _check(self, instruction: Instruction) -> None:
         name, flags = instruction.name, instruction.flags

@@ -14,6 +14,7 @@ from pathlib import Path
 from burnish.caching import cache_folder
 from burnish.envs.sandboxes.bubblewrap.layout import PRELOAD, RESOLVER, TOOLS, shared_with_host
 from burnish.envs.sandboxes.bubblewrap.machine import Machine
+from burnish.envs.sandboxes.bubblewrap.shell_server import ORDERS
 from burnish.envs.sandboxes.protocol import SandboxError
 from burnish.envs.sandboxes.shell import SYSTEM_PATH
 
@@ -104,7 +105,7 @@ def bare(machine: Machine) -> Layer:
 
 def _fill(files: Path, owner: int | None) -> None:
     shared = shared_with_host()
-    folders = [*_FOLDERS, *(f"usr/{name}" for name in _LOCAL_FOLDERS), TOOLS, "etc"]
+    folders = [*_FOLDERS, *(f"usr/{name}" for name in _LOCAL_FOLDERS), TOOLS, ORDERS, "etc"]
     for name in (*folders, *filter(os.path.isdir, shared)):
         (files / name.lstrip("/")).mkdir(parents=True, exist_ok=True)
     texts = _TEXTS | dict.fromkeys(filter(os.path.isfile, shared), "")

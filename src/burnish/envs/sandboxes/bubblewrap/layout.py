@@ -2,11 +2,10 @@
 
 The outer one lasts, and runs only Burnish's code. It has the network, the process ids, and a root
 that is an overlay of the image on a tmpfs of limited size, which bubblewrap cannot mount itself.
-Each command gets an inner one, which sees only that root and has no rights over the outer.
+Commands run in an inner one, which sees only that root and has no rights over the outer.
 """
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from burnish.envs.sandboxes.bubblewrap.machine import (
@@ -15,6 +14,7 @@ from burnish.envs.sandboxes.bubblewrap.machine import (
     SYSTEM_SETTINGS,
     Machine,
 )
+from burnish.envs.sandboxes.bubblewrap.shell_server import ORDERS, SCRIPT
 from burnish.envs.sandboxes.held import HOLDER
 from burnish.envs.sandboxes.protocol import Recipe
 
@@ -44,7 +44,7 @@ def outer(
     yield from ("--ro-bind", machine.bwrap, "/bwrap", "--ro-bind", str(layer), IMAGE)
     yield from ("--bind", str(export), EXPORT) if export else ()
     yield from ("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev")
-    for folder in ("/store", "/tmp", FILES, ROOT):
+    for folder in ("/store", "/tmp", "/run", ORDERS, FILES, ROOT):
         yield from ("--dir", folder)
     yield from ("--chmod", "755", "/etc", "--file", str(table), "/etc/fstab", "--chdir", "/")
     size = f"size={recipe.disk_mb}m,nr_inodes={_FILES_PER_MB * (recipe.disk_mb + 1)}"
@@ -70,6 +70,7 @@ def mounts(recipe: Recipe, own_local: bool, building: bool) -> str:
         f"overlay {FILES} overlay {layers},nosuid,nodev",
         *(f"{source} {ROOT}{target} none rbind" for source, target in binds),
         f"/proc/sys {ROOT}/proc/sys none rbind,ro,nosuid,nodev,noexec",
+        f"{ORDERS} {ROOT}{ORDERS} none bind,ro,nosuid,nodev",
     ]
     return "".join(f"{line}\n" for line in lines)
 
@@ -86,17 +87,12 @@ def entry(machine: Machine, holder: Path, network: bool, as_owner: bool = False)
         yield "--preserve-credentials"
 
 
-def inner(variables: Mapping[str, str], workdir: str, seccomp: int, receipt: int) -> bytes:
-    """In the form of `--args`, which keeps the variables out of the list of processes."""
-    arguments = [
-        *("--unshare-user", "--disable-userns", "--uid", "0", "--gid", "0", "--new-session"),
-        # These reach only files of the sandbox's own user, and let it treat them as root would.
-        *("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER"),
-        *("--seccomp", str(seccomp), "--info-fd", str(receipt)),
-        *("--dev-bind", ROOT, "/", "--chdir", workdir, "--clearenv"),
-        *(part for name, value in variables.items() for part in ("--setenv", name, value)),
-    ]
-    return b"".join(os.fsencode(argument) + b"\0" for argument in arguments)
+def inner(seccomp: int) -> Iterator[str]:
+    yield from ("/bwrap", "--unshare-user", "--disable-userns", "--uid", "0", "--gid", "0")
+    # These reach only files of the sandbox's own user, and let it treat them as root would.
+    yield from ("--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER")
+    yield from ("--seccomp", str(seccomp), "--new-session", "--clearenv")
+    yield from ("--dev-bind", ROOT, "/", "--chdir", "/", "/bin/bash", "--norc", "-c", SCRIPT)
 
 
 def _resolves(recipe: Recipe) -> bool:

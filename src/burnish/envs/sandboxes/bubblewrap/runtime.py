@@ -7,10 +7,11 @@ import resource
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from burnish.envs.sandboxes.bubblewrap import layout, seccomp
+from burnish.envs.sandboxes.bubblewrap import layout, seccomp, shell_server
 from burnish.envs.sandboxes.bubblewrap.layers import Layer
 from burnish.envs.sandboxes.bubblewrap.machine import Machine
 from burnish.envs.sandboxes.bubblewrap.memory import watching
+from burnish.envs.sandboxes.bubblewrap.shell_server import ShellServer
 from burnish.envs.sandboxes.capture import Capture
 from burnish.envs.sandboxes.held import HeldSandbox
 from burnish.envs.sandboxes.processes import Program, readable
@@ -18,6 +19,7 @@ from burnish.envs.sandboxes.protocol import Recipe, SandboxError
 from burnish.envs.sandboxes.shell import Execution, not_running
 from burnish.errors import InputError, shorten
 
+_PATH = {"PATH": "/usr/bin:/bin"}
 _NAMESPACES = (
     "It needs user namespaces, with the right to mount in them. In a container, or under Ubuntu's "
     "AppArmor rule, allow them as docs/sandboxes.md describes, or choose another sandbox."
@@ -25,7 +27,10 @@ _NAMESPACES = (
 
 
 class Runtime(HeldSandbox):
-    _was_entered = False  # by the last command
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._server: ShellServer | None = None
+        self._retired: list[ShellServer] = []  # whose processes on the host may not have ended
 
     @classmethod
     async def require(cls) -> None:
@@ -86,45 +91,72 @@ class Runtime(HeldSandbox):
         except OSError as error:
             raise self._failure(f"Its users cannot be mapped: {error.strerror}.", False) from None
 
-    async def _execute(self, execution: Execution) -> int:
-        """Processes in the background may leave none to start a command with."""
-        status = await super()._execute(execution)
-        if not self._was_entered and not execution.cut_off.done():
-            await self.end_processes()
-            execution.output.clear()
-            status = await super()._execute(execution)
-            if not self._was_entered:
-                said = shorten(execution.output.text(), 300)
-                raise SandboxError(f"A command could not enter the sandbox. {said}")
-        return status
+    async def end_processes(self) -> None:
+        self._retire_server()
+        await super().end_processes()
+        self._retired = [server for server in self._retired if not server.has_ended]
 
-    def _entry(self, execution: Execution, stack: ExitStack) -> Program:
+    async def stop(self) -> None:
+        self._retire_server()
+        await asyncio.gather(super().stop(), *(server.wait() for server in self._retired))
+
+    async def _ask(self, signal_: str) -> str:
+        for server in self._retired:
+            server.wake()
+        return await super()._ask(signal_)
+
+    async def _execute(self, execution: Execution) -> int:
+        """Processes in the background may have killed the server, or left it unable to fork."""
+        if not self._holder:
+            raise not_running()
         workdir = self.recipe.workdir or self.settings.workdir
-        if not os.path.lexists(f"{self._place}/root{layout.ROOT}{workdir}"):
-            workdir = "/"  # a command removed it
         variables = {**self.settings.variables, **self.recipe.variables, **execution.variables}
-        filter_, receipt = _in_memory(seccomp.program(), stack), _in_memory(b"", stack)
-        stack.callback(lambda: setattr(self, "_was_entered", os.fstat(receipt).st_size > 0))
-        arguments = _in_memory(layout.inner(variables, workdir, filter_, receipt), stack)
+        try:
+            for _ in range(2):
+                server = self._usable_server()
+                status = await server.execute(execution, workdir, variables, self._lifetime)
+                if status is not None:
+                    if not server.is_usable:
+                        await self._ask("0")  # raises, if the whole sandbox has gone
+                    return status
+                await self.end_processes()
+            why = shorten(server.complaint, 300)
+        except OSError as error:
+            await self._ask("0")
+            why = f"{error.strerror}."
+        raise SandboxError(f"A command could not start in the sandbox. {why}")
+
+    def _usable_server(self) -> ShellServer:
+        if self._server and self._server.is_usable:
+            return self._server
+        self._retire_server()
         most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
-        processes = self.recipe.processes if most < 0 else min(self.recipe.processes, most)
-        command = [
-            *layout.entry(self._machine, self._place, self.recipe.network),
-            *("prlimit", f"--nproc={processes}", "--core=0", "/bwrap", "--args", str(arguments)),
-            *("/bin/bash", "-c", "--", execution.script, "bash"),
-        ]
-        return Program(command, {"PATH": "/usr/bin:/bin"}, (arguments, filter_, receipt))
+        wanted = self.recipe.processes + shell_server.OWN_PROCESSES
+        with ExitStack() as stack:
+            filter_ = _in_memory(seccomp.program(), stack)
+            command = [
+                *layout.entry(self._machine, self._place, self.recipe.network),
+                *("prlimit", f"--nproc={wanted if most < 0 else min(wanted, most)}", "--core=0"),
+                *layout.inner(filter_),
+            ]
+            orders = Path(f"{self._place}/root{shell_server.ORDERS}")
+            self._server = ShellServer(Program(command, _PATH, [filter_]), orders)
+        return self._server
+
+    def _retire_server(self) -> None:
+        if server := self._server:
+            self._server = None
+            server.close()
+            self._retired.append(server)
 
     async def _export(self) -> None:
         """Copies the sandbox's files to the folder that it was started with."""
-        if not self._holder:
-            raise not_running()
         await self.end_processes()
         entry = layout.entry(self._machine, self._place, self.recipe.network, as_owner=True)
         copy = ["cp", "-a", "--no-preserve=xattr", f"{layout.FILES}/.", layout.EXPORT]
-        execution = Execution("", b"", {}, Capture(1000))
-        if await self._enter(Program([*entry, *copy], {"PATH": "/usr/bin:/bin"}), execution):
-            raise SandboxError(f"The image could not be stored. {execution.output.text()}")
+        program, said = Program([*entry, *copy], _PATH), Capture(1000)
+        if await program.execute(b"", said.add, self._lifetime, lambda _: self._kill_all()):
+            raise SandboxError(f"The image could not be stored. {said.text()}")
 
     def _failure(self, said: str, started: bool) -> SandboxError:
         error = super()._failure(said, started)

@@ -6,14 +6,13 @@ comes back between two marks, and the second has its status.
 
 import asyncio
 import os
-import re
 import secrets
 import shlex
 from collections.abc import Iterable, Mapping
 
 from burnish.envs.sandboxes.protocol import SandboxError
 from burnish.envs.sandboxes.shell import Execution
-from burnish.errors import InputError, shorten
+from burnish.errors import shorten
 
 BASH = ("bash", "--norc", "-p", "-c")  # -p ignores the image's BASH_ENV
 LAUNCHER = (*BASH, 'IFS= LC_ALL=C read -rd "" _burnish && eval "$_burnish"')
@@ -46,18 +45,7 @@ set -- "$BASH"; shopt -s lastpipe
   printf {mark}e%03d $?
 }} 2>/dev/null | {{ trap '' HUP INT QUIT TERM; exec cat; }}
 """
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_READ_ONLY = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID")
 _END_BYTES, _SAID_BYTES = len("e000"), 2000
-
-
-def check_names(variables: Mapping[str, str]) -> None:
-    for name in variables:
-        if name in _READ_ONLY or not _NAME.fullmatch(name):
-            raise InputError(
-                f"The variable {shorten(name)!r} cannot be set in a container.",
-                mend="Use a name that bash can export.",
-            )
 
 
 class Frame:
@@ -73,7 +61,7 @@ class Frame:
         self, workdir: str, variables: Mapping[str, str], file_bytes: int, unset: Iterable[str] = ()
     ) -> bytes:
         """The launcher's stdin."""
-        check_names(variables := {**variables, **self._execution.variables})
+        variables = {**variables, **self._execution.variables}
         settings = [
             f"{{ cd -- {shlex.quote(workdir)} 2>/dev/null || cd /; }}",  # a command may remove it
             f"ulimit -c 0 -f {file_bytes // 1024}",

@@ -54,7 +54,6 @@ class Container(HeldSandbox):
 
     async def start(self) -> None:
         recipe = self.recipe
-        framing.check_names(recipe.variables)
         check_cpus(recipe)
         self._engine = engine = Engine(self.client)
         await engine.abilities()
