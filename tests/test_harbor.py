@@ -44,7 +44,9 @@ def failures(report):
 
 
 def test_an_agent_is_scored_by_the_tests_and_sees_neither_them_nor_the_solution(task):
-    look = "ls -d /tests /solution; grep -rs 42 / --exclude-dir={usr,bin,sbin,lib*,proc,dev,etc}"
+    look = (
+        "ls -d /tests /solution; grep -rs '4[2]' / --exclude-dir={usr,bin,sbin,lib*,proc,dev,etc}"
+    )
     ending, questions = play(task, look)
     assert ending.score == 0
     assert results(questions)[0].count("No such file") == 2 and "42" not in results(questions)[0]

@@ -15,7 +15,7 @@ _WORDS = {
     "mirror needle orange pillow rabbit saddle tunnel violin wallet castle button planet silver "
     "rocket summer winter coffee pepper",
 }
-_COUNTS = {"train": 260, "dev": 104}
+_COUNTS = {"train": 156, "dev": 104}
 _DOCKERFILE = "FROM debian:bookworm-slim\nWORKDIR /app\nCOPY files/ ./\n"
 _TASK_FILE = """\
 schema_version = "1.4"
