@@ -163,3 +163,9 @@ def test_the_tool_of_a_base_image_must_be_on_the_host(built, monkeypatch):
     monkeypatch.setitem(building._TOOLS, "rare", "no-such-tool")
     with pytest.raises(InputError, match="FROM library/rare:1, since the host has no no-such-tool"):
         built("FROM library/rare:1\n")
+
+
+@pytest.mark.parametrize("text", ["", "ARG A\nRUN true\n"])
+def test_a_dockerfile_starts_with_from(built, text):
+    with pytest.raises(InputError, match="does not start with FROM"):
+        built(text)

@@ -32,7 +32,9 @@ def split_files(folder: Path, candidates: list[Path]) -> dict[str, Path]:
             f"The folder {folder} has no train.jsonl, train.csv or other train file"
             + (f", only {others}." if others else "."),
             key="environment.id",
-            mend="Add one, there or in dataset/, or name the data file itself.",
+            mend="These look like Harbor tasks. Put harbor: before the path."
+            if any(any(folder.glob("*/" * depth + "task.toml")) for depth in range(3))
+            else "Add one, there or in dataset/, or name the data file itself.",
         )
     return found
 

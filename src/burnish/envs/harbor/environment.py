@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 from burnish.blocking import run_blocking
 from burnish.envs.harbor import oracle, verifier
 from burnish.envs.harbor.agent import Agent
 from burnish.envs.harbor.finding import find_splits
+from burnish.envs.harbor.gates import NOBODY, ORACLE, PLAYED_BY
 from burnish.envs.harbor.settings import Settings
 from burnish.envs.harbor.task_folder import SOLVE_SCRIPT, TaskFolder
 from burnish.envs.loaded import LoadedEnvironment, contents_of
@@ -21,11 +22,6 @@ from burnish.envs.sandboxes.protocol import BadEnvironment, CopyError, Sandbox, 
 from burnish.envs.workers.clock import off_the_clock
 from burnish.errors import InputError, Unscored
 from burnish.types import Policy, Reward, Task, as_text
-
-# A gate's task says in its metadata who plays it in the model's place.
-PLAYED_BY = "played_by"
-ORACLE: Final = "oracle"
-NOBODY: Final = "no-op"
 
 
 def from_harbor(root: Path, params: Mapping[str, Any]) -> LoadedEnvironment:

@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 from burnish.caching import cache_folder
 from burnish.config.schema import EnvironmentConfig
 from burnish.envs.episode import Ending, Fault
 from burnish.envs.gold import gold_replies
-from burnish.envs.harbor.environment import NOBODY, ORACLE, PLAYED_BY
 from burnish.envs.harbor.settings import Settings
 from burnish.envs.host import Host
 from burnish.envs.loaded import Contents
@@ -24,6 +23,10 @@ from burnish.errors import InputError, shorten
 from burnish.redaction import redact
 from burnish.types import Reward, Task
 
+# A gate's task says in its metadata who plays it in the model's place.
+PLAYED_BY = "played_by"
+ORACLE: Final = "oracle"
+NOBODY: Final = "no-op"
 TRIES = 3  # of an episode whose sandbox fails
 _VERSION = 1  # of the gates, and of the sandboxes that they ran in
 _PROGRESS_SECONDS = 5

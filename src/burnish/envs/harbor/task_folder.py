@@ -54,6 +54,10 @@ class TaskFolder:
             raise self._refusal(f"Burnish cannot honour {keys}.", "Remove it.", task_file.NAME)
         if not (self.path / TEST_SCRIPT).is_file():
             raise self._refusal(f"There is no {TEST_SCRIPT}.", "Add one.")
+        for script in (TEST_SCRIPT, SOLVE_SCRIPT):
+            if _has_windows_lines(self.path / script):
+                cause = f"{script} has Windows line ends, which bash cannot run."
+                raise self._refusal(cause, "Save it with LF, or run dos2unix on it.", script)
         self.instruction()
         self.recipe()
         self.variables(self.file.verifier.env)
@@ -115,3 +119,10 @@ class TaskFolder:
 
     def _refusal(self, cause: str, mend: str, name: str = "") -> BadEnvironment:
         return BadEnvironment(cause, where=str(self.path / name), mend=mend)
+
+
+def _has_windows_lines(script: Path) -> bool:
+    if not script.is_file():
+        return False
+    with script.open("rb") as file:
+        return file.readline(4096).endswith(b"\r\n")

@@ -75,6 +75,9 @@ class _Build(Runtime):
         listed = list(instructions(self._text, str(self._dockerfile)))
         for instruction in listed:
             self._check(instruction)
+        if next((one.name for one in listed if one.name != "ARG"), None) != "FROM":
+            cause, where = "The Dockerfile does not start with FROM.", str(self._dockerfile)
+            raise BadEnvironment(cause, where=where, mend="Add it, such as `FROM debian`.")
         try:
             await self.start()
             async with asyncio.timeout(self.recipe.build_seconds):

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -19,6 +20,7 @@ from burnish.envs.sandboxes.protocol import SandboxError
 from burnish.envs.sandboxes.shell import SYSTEM_PATH
 
 _VERSION = 1  # of the way in which images are built
+_ABANDONED_SECONDS = 24 * 3600
 _SETTINGS_FILE, _FILES = "image.json", "files"
 _FOLDERS = ("dev", "home", "opt", "proc", "root", "run", "srv", "tmp", "var/log", "var/tmp")
 _LOCAL_FOLDERS = ("src", "local/bin", "local/etc", "local/lib", "local/sbin", "local/share")
@@ -66,8 +68,9 @@ def making(key: str) -> Iterator[Path]:
     """A folder to fill, and to `seal`. Of processes that race to make it, the first wins."""
     shelf = cache_folder("images")
     try:
-        shelf.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=shelf, prefix="partial-") as scratch:
+        (partial := shelf / "partial").mkdir(parents=True, exist_ok=True)
+        _sweep(partial)
+        with tempfile.TemporaryDirectory(dir=partial) as scratch:
             (files := Path(scratch, "image", _FILES)).mkdir(parents=True)
             files.parent.chmod(0o700)  # a build may have left a setuid file
             yield files
@@ -80,6 +83,14 @@ def making(key: str) -> Iterator[Path]:
             f"Cannot keep the sandbox's image in {shelf}: {error.strerror}.",
             mend="Free some space there, or set XDG_CACHE_HOME to another folder.",
         ) from None
+
+
+def _sweep(partial: Path) -> None:
+    """Removes what killed builds have left."""
+    for folder in partial.iterdir():
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(folder)
 
 
 def seal(files: Path, settings: Settings) -> None:
