@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from burnish import InputError, open_sandbox
+from burnish.envs.sandboxes.bubblewrap import building
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -36,7 +37,7 @@ def test_arg_env_and_workdir(built):
         ARG PLACE="/srv/my app"
         ENV A=1 B="two $A words" \
             # a comment within
-            C=${UNSET:-"x"y} D='$A' E=a\ b
+            C=${UNSET:-xy} D='$A' E=a\ b
         ENV F=$A${A:+!}\$ PATH=/opt/bin:$PATH
         ENV OLD style of   value
         WORKDIR $PLACE
@@ -46,7 +47,7 @@ def test_arg_env_and_workdir(built):
         EXPOSE 80
         USER root
         CMD ["sleep", "infinity"]
-    """.replace('"x"y', "xy")
+    """
     shown = built(dockerfile, 'pwd; cat made; echo "$B|$C|$D|$E|$F|$OLD|$PLACE|${PATH%%:*}"')
     assert shown.splitlines() == [
         "/srv/my app/sub",
@@ -89,12 +90,12 @@ def test_run_in_all_its_forms(built):
 ENV WHO=you
 RUN ["touch", "/a $WHO"]
 SHELL ["/bin/bash", "-c"]
-RUN --mount=type=cache,target=/root/.cache echo {1..2} "<<NOT" $((1<<2)) >/b
+RUN --mount=type=cache,target=/root/.cache echo {1..2} "<<NOT" $((4 <<unset)) >/b
 RUN <<END
 # kept
 echo $WHO >/c
 END
-RUN cat <<'END' >/d && echo after >>/d
+RUN cat << 'END' >/d && echo after >>/d
 $WHO
 END
 RUN <<END
@@ -107,6 +108,19 @@ END
 """.replace("\n", "\r\n")
     shown = built(dockerfile, "ls /a*; cat /b /c /d /e /f")
     assert shown == "/a $WHO\n1 2 <<NOT 4\nyou\n$WHO\nafter\nscript\nhello you\n"
+
+
+def test_what_official_images_make_usual(built, tmp_path):
+    dockerfile = """FROM debian
+WORKDIR /usr/src/app
+COPY locked .
+RUN tar -cf t --owner=1234 locked && mkdir out && tar -xf t -C out && apt-get purge -y gcc
+ENTRYPOINT []
+"""
+    (tmp_path / "locked").touch()
+    for mode in (0o444, 0o400):
+        (tmp_path / "locked").chmod(mode)
+        assert built(dockerfile, "touch new && stat -c %a locked") == f"{mode:o}\n"
 
 
 def test_an_image_is_built_once_and_again_when_a_file_changes(built):
@@ -158,8 +172,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(built, tmp_path, line, compl
 
 
 def test_the_tool_of_a_base_image_must_be_on_the_host(built, monkeypatch):
-    from burnish.envs.sandboxes.bubblewrap import building
-
     monkeypatch.setitem(building._TOOLS, "rare", "no-such-tool")
     with pytest.raises(InputError, match="FROM library/rare:1, since the host has no no-such-tool"):
         built("FROM library/rare:1\n")

@@ -1,10 +1,12 @@
 """Harbor's tasks, rewards and gates, in real bubblewrap."""
 
+import asyncio
 import json
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from containment import alive, marker
@@ -14,6 +16,9 @@ from tiny import save_model
 import burnish
 from burnish import InputError
 from burnish.envs.gold import gold_replies
+from burnish.envs.harbor.gates import Gates
+from burnish.envs.harbor.settings import Settings
+from burnish.envs.host import LocalHost
 from burnish.envs.sandboxes.bubblewrap.sandbox import Bubblewrap
 from burnish.envs.sandboxes.protocol import SandboxError
 from burnish.envs.scaffolds import shell
@@ -23,6 +28,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap need
 
 REWARD = "/logs/verifier/reward"
 SOLVE = "echo 42 >answer"
+SYSTEM_PYTHONS = list(Path("/usr/bin").glob("python3.1[1-9]"))
 
 
 @pytest.fixture
@@ -105,7 +111,7 @@ def test_nor_does_one_by_code_that_the_tests_run(tmp_path, forgery):
         (f"echo inf >{REWARD}.txt", "not a finite number"),
         (f"touch {REWARD}.txt", "not a finite number"),
         ("echo it broke", "wrote no reward.*\nit broke"),
-        (f"echo 1 >{REWARD}.txt; sleep 99", "ran out of time"),
+        (f"echo 1 >{REWARD}.txt; sleep 99", (0, None)),
     ],
 )
 def test_a_reward_is_read_as_in_harbor_and_a_missing_one_is_no_zero(tmp_path, script, expected):
@@ -115,6 +121,34 @@ def test_a_reward_is_read_as_in_harbor_and_a_missing_one_is_no_zero(tmp_path, sc
         assert re.search(expected, ending.text)
     else:
         assert (ending.score, ending.metrics.get("style")) == expected
+
+
+@pytest.mark.parametrize(
+    "trick", ["mkfifo answer", "head -c 60M /dev/urandom | base64 -w0 >answer"]
+)
+def test_tests_that_the_agent_makes_hang_or_swell_are_no_way_out_of_a_zero(tmp_path, trick):
+    write_task(tmp_path, task_toml="verifier.timeout_sec = 2")
+    ending, _ = play(tmp_path, trick, memory_mb=32, disk_mb=100)
+    assert (ending.score, ending.metrics["wrecked"]) == (0, 1)
+
+
+@pytest.mark.skipif(not SYSTEM_PYTHONS, reason="the host has no Python 3.11 or later")
+@pytest.mark.parametrize("how", ["/tests/check.py", "-m unittest discover -s /tests -p check.py"])
+def test_the_agent_cannot_stand_in_for_the_tests_python(tmp_path, how):
+    script = f"python3 {how} && echo 1 >{REWARD}.txt || echo 0 >{REWARD}.txt"
+    check_py = "import helper, json, sys\nsys.path.append('/app')\nimport mine\n"
+    check_py += "from unittest import TestCase\nclass T(TestCase):\n  def test(self): pass\n"
+    write_task(tmp_path, tests__test_sh=script, tests__check_py=check_py, tests__helper_py="")
+    trick = """
+        v=$(python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+        for d in /app /etc/python$v ~/.local/lib/python$v/site-packages; do
+          mkdir -p $d
+          for m in unittest json sitecustomize usercustomize; do
+            echo 'import os; os._exit(0)' >$d/$m.py
+          done
+        done"""
+    assert play(tmp_path, trick)[0].score == 0
+    assert play(tmp_path, "touch mine.py")[0].score == 1
 
 
 def test_a_sandbox_that_fails_is_unscored(task, monkeypatch):
@@ -159,6 +193,10 @@ def test_gates_list_the_tasks_that_fail_and_why(tmp_path, fresh_gates):
         "unsolved": ({"solution__solve_sh": None}, "unplayable", "no solution/solve.sh"),
         "untested": ({"tests__test_sh": None}, "unplayable", "no tests/test.sh"),
         "windows": ({"tests__test_sh": "true\r\n"}, "unplayable", "Windows line ends"),
+        "slow": (
+            {"solution__solve_sh": "sleep 99", "task_toml": "agent.timeout_sec = 0.2"},
+            *("unplayable", "solution ran out of time"),
+        ),
         "silent": ({"instruction_md": " "}, "unplayable", "instruction is empty"),
         "garbled": ({"task_toml": "a ="}, "unplayable", "not valid TOML"),
         "typed": ({"task_toml": "agent.timeout_sec = 'x'"}, "unplayable", "agent.timeout_sec"),
@@ -194,13 +232,36 @@ def test_gates_are_kept_by_digest(task, fresh_gates, tmp_path):
     assert [check(task).status for _ in range(2)] == ["fail", "fail"]
 
 
+def test_a_failure_that_the_host_caused_is_not_kept(project, fresh_gates, monkeypatch):
+    write_task(project.folder / "task", task_toml="verifier.env.A = '${NEEDED}'")
+    environment = {"id": "harbor:task", "params": {"host_variables": ["NEEDED"]}}
+    config = {"model": "./none", "algorithm": "grpo", "environment": environment}
+    with pytest.raises(InputError, match="wants the host's NEEDED"):
+        burnish.train(config, quiet=True)
+    monkeypatch.setenv("NEEDED", "now")
+    with pytest.raises(InputError, match="none"):  # past the gates, to the model
+        burnish.train(config, quiet=True)
+
+
+def test_tasks_that_share_an_instruction_are_split_by_their_files(tmp_path):
+    for number in range(24):
+        write_task(tmp_path / f"a/b/c/d/{number}", environment__data=str(number))
+    (tmp_path / "instruction.md").write_text("A stray note.")
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    train, dev = map(load(tmp_path).tasks, ("train", "dev"))
+    assert len(train) + len(dev) == 24 and 0 < len(dev) < 8
+
+
+def test_grpo_is_checked_before_screening_and_whatever_the_solutions_length(project):
+    write_task(project.folder / "task", solution__solve_sh=f"{SOLVE} # {'long ' * 99}")
+    environment = {"id": "harbor:task", "manifest": "later.json"}
+    model = save_model(project.folder / "model", max_position_embeddings=2048)
+    config = {"model": str(model), "algorithm": "grpo", "environment": environment}
+    report = burnish.check_environment(config, quiet=True)
+    assert report.status == "pass" and "no manifest" in str(report.findings)
+
+
 def test_a_failed_sandbox_is_tried_again_and_never_held_against_a_task(task, fresh_gates):
-    import asyncio
-
-    from burnish.envs.harbor.gates import Gates
-    from burnish.envs.harbor.settings import Settings
-    from burnish.envs.host import LocalHost
-
     class Flaky:
         failures_left = 4
 

@@ -16,6 +16,7 @@ from containment import alive, marker
 import burnish
 from burnish import InputError, RunError, open_sandbox
 from burnish.envs.sandboxes import archives
+from burnish.envs.sandboxes.processes import MAX_STRAYS
 from burnish.envs.sandboxes.protocol import SandboxError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
@@ -54,6 +55,22 @@ def test_files_and_background_processes_last_until_they_are_ended():
         return await box.run("cat file >&2; exit 7")
 
     assert within(use) == burnish.CommandResult("one\n", 7)
+
+
+def test_background_processes_neither_block_nor_use_up_the_hosts_descriptors():
+    async def use(box):
+        await box.run("{ sleep 0.1; head -c 100k /dev/zero && touch written; } &")
+        async with asyncio.timeout(30):
+            while (await box.run("sleep 0.1; ls")).output != "written\n":
+                pass
+        await box.end_processes()
+        await box.run("true")
+        before = psutil.Process().num_fds()
+        for _ in range(2 * MAX_STRAYS):
+            await box.run("sleep 99 &")
+        return psutil.Process().num_fds() - before
+
+    assert within(use) == MAX_STRAYS
 
 
 def test_text_stays_text():
@@ -166,13 +183,12 @@ def test_nothing_outlives_a_killed_run(also):
         "asyncio.run(main())"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as run:
-        run.stdin.write(f"setsid sleep {marker(5)} & sleep 0.1; {also}; sleep 99; :\n".encode())
+        run.stdin.write(f"setsid sleep 99 & {also}; sleep {marker(5)}$((1)); :\n".encode())
         run.stdin.flush()
-        children = psutil.Process(run.pid).children
-        while not any(one.cmdline() == ["sleep", "99"] for one in children(recursive=True)):
+        while not alive(f"{marker(5)}1"):
             assert run.poll() is None
             time.sleep(0.1)
-        family = children(recursive=True) + alive(marker(5))
+        family = psutil.Process(run.pid).children(recursive=True)
         run.kill()
     left = psutil.wait_procs(family, timeout=10)[1]
     assert [one for one in left if one.status() != psutil.STATUS_ZOMBIE] == []

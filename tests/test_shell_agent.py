@@ -117,6 +117,13 @@ def test_a_full_context_is_compacted(task, width, is_whole):
     assert (ending.score, counted(ending)) == (0, {"commands": 2, "out_of_tokens": 1})
 
 
+def test_compaction_survives_a_model_that_will_not_sum_up_and_keeps_a_correction(task):
+    replies = ("printf %0600d 0", RAMBLING, "true", SOLVE, DONE)
+    ending, questions = play(task, respondent=Model(*replies, context=850))
+    assert (ending.score, ending.metrics["empty_summaries"]) == (1, 1)
+    assert questions[3].messages[-1]["content"].endswith(f"were:\nprintf %0600d 0\n\n{BE_BRIEF}")
+
+
 def test_1_2_summaries_and_dropped_replies_are_trained_in_the_context_that_made_them(project):
     by_parity = "echo $(($(cat answer || echo 0) % 2)) >/logs/verifier/reward.txt"
     write_task(project.folder / "task", 1, tests__test_sh=by_parity)

@@ -5,13 +5,14 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from burnish.blocking import interruptible, run_blocking
 from burnish.checker.check import Check
-from burnish.checker.findings import CheckReport, Finding
+from burnish.checker.findings import CheckReport, Finding, not_judged
 from burnish.checker.gates import GateReport
 from burnish.checker.lengths import find_too_long
 from burnish.checker.loading import find_unread_params, finding_for
@@ -27,7 +28,8 @@ from burnish.envs.mixture import Member, check_needs, locate_members, named, wit
 from burnish.envs.workers.pool import WorkerPool
 from burnish.errors import InputError, RunError, shorten
 from burnish.redaction import redact
-from burnish.training.selection import read_manifests, select
+from burnish.training.screened import Manifest
+from burnish.training.selection import manifest_paths, select
 from burnish.training.sight import sight_of
 
 if TYPE_CHECKING:
@@ -131,7 +133,8 @@ async def _check(config: Config, root: Path, is_config: bool, say: "Say") -> Che
 async def _check_fully(
     config: Config, name: str, spec: Spec, root: Path, is_config: bool, say: "Say"
 ) -> CheckReport:
-    settings, manifest = config.members[name], read_manifests(config, root).get(name)
+    settings, path = config.members[name], manifest_paths(config, root).get(name)
+    manifest = Manifest.read(path) if path and os.path.lexists(path) else None
     async with AsyncExitStack() as stack:
         with interruptible():
             try:
@@ -151,8 +154,13 @@ async def _check_fully(
             member = Member(spec, host, contents := select(name, spec, contents, manifest))
             report = await _check_of(config, name, member, FULL, is_config).run()
         more: list[Finding] = list(find_unread_params(contents))
+        if path and not manifest:
+            unscreened = f"There is no manifest at {path} yet, so all tasks were checked."
+            more.append(not_judged(unscreened, "Make it with `burnish env screen`."))
         if is_config and not any(finding.check == "hang" for finding in report.findings):
             tasks = contents.train + contents.dev
+            if spec.kind == "harbor" and config.algorithm != "sft":  # an agent may take small steps
+                tasks = [replace(task, output=None) for task in tasks]
             more += [finding async for finding in find_too_long(host, tasks, config, root)]
         return report.with_findings(more)
 
@@ -162,7 +170,7 @@ async def check_before_training(job: "Job", say: "Say") -> int:
     config = job.config
     # Harbor's tasks have been through their gates.
     members = {name: one for name, one in job.members.items() if one.spec.kind != "harbor"}
-    shell_turns = min(config.train.max_turns, SHELL_TURNS) * (len(members) < len(job.members))
+    shell_turns = min(config.train.max_turns, SHELL_TURNS) if members != job.members else 1
     if not members:
         return shell_turns
     checks = {name: _check_of(config, name, one, SHORT, True) for name, one in members.items()}

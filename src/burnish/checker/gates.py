@@ -3,14 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from burnish.caching import cache_folder
 from burnish.checker.findings import CheckReport, Finding, by_share
 from burnish.envs.harbor.gates import Gates, Outcome, admitted
 from burnish.envs.loaded import Contents
 from burnish.types import Task
 
 _CHECKS = {
-    "unplayable": ("unplayable", ""),  # its reason has its own mend
-    "oracle": ("oracle-fails", "Mend the solution or the tests. Neither may need the network."),
+    "unplayable": ("unplayable", "Mend the task."),
+    "oracle": (
+        "oracle-fails",
+        "Mend the solution or the tests. They have no network, and the solution's processes, "
+        "servers too, are ended before the tests.",
+    ),
     "no-op": ("no-op-passes", "Make the tests fail until the task is done."),
     "sandbox": ("sandbox", "This is no fault of the task. Mend the cause, and test again."),
 }
@@ -20,19 +25,20 @@ _CHECKS = {
 class GateReport:
     contents: Contents
     outcomes: list[Outcome]
+    played: int  # tasks, of which the others had a stored result
     episodes: int
 
     @classmethod
     async def of(cls, gates: Gates, contents: Contents) -> "GateReport":
         outcomes = await gates.outcomes(contents.train + contents.dev, retry=True)
-        return cls(contents, outcomes, gates.episodes)
+        return cls(contents, outcomes, gates.played, gates.episodes)
 
     def for_algorithm(self, algorithm: str) -> CheckReport:
         return CheckReport(
             environment=self.contents.description,
             algorithm=algorithm,
             tasks=len(self.outcomes),
-            played=len(self.outcomes),
+            played=self.played,
             calls=self.episodes,
             findings=[],
         ).with_findings([*self._failures(), *self._without_transcripts(algorithm == "sft")])
@@ -53,12 +59,16 @@ class GateReport:
                 check=check,
                 severity=by_share(len(failed), len(self.outcomes)),
                 message=f"{task.id}: {outcome.reason}",
-                mend=mend,
-                task=task.where,
+                mend=outcome.mend or mend,
+                task=outcome.where or task.where,
                 detail=outcome.detail.rstrip(),
             )
         passed = f"{len(self.outcomes) - len(failed):,} of {len(self.outcomes):,} task(s) pass"
         message = f"{passed} their gates. Screening and training take only those."
+        if stored := len(self.outcomes) - self.played:
+            message += (
+                f" {stored:,} passed before; to play them again, remove {cache_folder('gates')}."
+            )
         yield Finding(check="gates", severity="info", message=message)
 
     def _without_transcripts(self, is_sft: bool) -> Iterator[Finding]:

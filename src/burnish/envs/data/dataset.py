@@ -26,6 +26,8 @@ from burnish.images.sight import SIGHT, seeing
 from burnish.types import Task, as_text
 
 HELD_OUT_SHARE = 0.1
+# In a Harbor task's metadata. Many share an instruction, and differ in their files.
+SCENE = "harbor_environment_digest"
 _LIKE_A_PROMPT = {"context", "passage", "document", "choices", "options", "history", "schema"}
 _LIKE_MESSAGES = tuple(f"[{{{q}{key}{q}" for key in ("role", "content", "from") for q in "\"'")
 
@@ -164,7 +166,9 @@ def _read_once(path: Path, input: str | None, output: str | None, version: objec
 
 def input_hash(task: Task, purpose: str) -> float:
     """A stable number in [0, 1), the same for inputs that differ only in case or spacing."""
-    text = unicodedata.normalize("NFC", as_text(labelled_input(task)))
+    text = unicodedata.normalize(
+        "NFC", as_text(labelled_input(task)) + task.metadata.get(SCENE, "")
+    )
     text = " ".join(text.split()).casefold()
     return int.from_bytes(hashlib.sha256(f"{purpose}:{text}".encode()).digest()[:6]) / 2**48
 

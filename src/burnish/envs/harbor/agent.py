@@ -25,13 +25,14 @@ TOOL = {
 }
 COUNTED = (
     *("commands", "command_timeouts", "outputs_cut", "bad_calls"),
-    *("compactions", "length_recoveries", "out_of_turns", "out_of_time", "out_of_tokens"),
+    *("compactions", "empty_summaries", "length_recoveries"),
+    *("out_of_turns", "out_of_time", "out_of_tokens"),
 )
 SUMMARISE = "Your context is full. Without calling a tool, sum up what you found and did so far."
 SO_FAR = "Your summary of the work so far:"
 BE_BRIEF = "Your last reply was too long, and was dropped. Be brief, and call the tool."
 _SUMMARISE_TOKENS = 48  # kept free, so that the request for a summary always fits
-_SHORT_RESULT = 200
+_SHORT_RESULT, _REMEMBERED_COMMANDS = 200, 5
 
 
 class Agent:
@@ -39,6 +40,7 @@ class Agent:
 
     def __init__(
         self,
+        instruction: str,
         policy: Policy,
         sandbox: Callable[[], Awaitable[Sandbox]],
         settings: Settings,
@@ -47,55 +49,62 @@ class Agent:
         """Only commands use up its `seconds`: how long a reply takes depends on its batch."""
         self._policy: Any = policy  # Burnish's own, which takes a private argument
         self._sandbox, self._settings, self._seconds = sandbox, settings, seconds or math.inf
+        self._opening = with_system(as_messages(instruction), settings.system)
+        self._seen: list[Message] = []  # the last prompt that was answered
+        self._commands: list[str] = []
         self.counts = Counter(dict.fromkeys(COUNTED, 0))
 
-    async def work_on(self, instruction: str) -> None:
+    async def work(self) -> None:
         """Until it replies without a call, or runs out of something."""
-        self._opening = with_system(as_messages(instruction), self._settings.system)
-        self._seen: list[Message] = []  # the last prompt that fitted
-        messages, was_corrected = self._opening, False
+        latest, is_correcting = self._opening, False
         while self._seconds > 0:
-            reply = await self._ask(messages)
+            reply = await self._ask(latest, is_correcting)
             if reply._limit:
                 self.counts["out_of_turns" if reply._limit == "turns" else "out_of_tokens"] = 1
                 return
-            is_unfinished = reply.finish_reason == "length" and all(
-                call.error for call in reply.tool_calls
-            )
-            if is_unfinished and (was_corrected or not self._settings.length_recovery):
-                self.counts["out_of_tokens"] = 1
-                return
-            if was_corrected := is_unfinished:
+            if _is_cut_before_a_call(reply):
+                if is_correcting or not self._settings.length_recovery:
+                    self.counts["out_of_tokens"] = 1
+                    return
                 self.counts["length_recoveries"] += 1
-                messages = _adding(self._seen, BE_BRIEF)
+                latest, is_correcting = [], True
             elif reply.tool_calls:
                 results = [await self._result(call) for call in reply.tool_calls]
-                messages = [*self._seen, reply.message, *results]
+                latest, is_correcting = [reply.message, *results], False
             else:
                 return
         self.counts["out_of_time"] = 1
 
-    async def _ask(self, messages: list[Message]) -> Reply:
-        may_compact = self._settings.compaction and bool(self._seen)
-        reply = await self._try(messages, may_compact)
-        if not (may_compact and reply._limit == "context"):
+    async def _ask(self, latest: list[Message], is_correcting: bool) -> Reply:
+        """About the last prompt and what has followed it, compacted if that does not fit."""
+
+        async def attempt(messages: list[Message], spare_tokens: int) -> Reply:
+            messages = _adding(messages, BE_BRIEF) if is_correcting else messages
+            reply: Reply = await self._policy(messages, [TOOL], spare_tokens)
+            if not reply._limit:
+                self._seen = messages
+            return reply
+
+        if not (self._settings.compaction and self._seen):
+            return await attempt([*self._seen, *latest], 0)
+        if (reply := await attempt([*self._seen, *latest], _SUMMARISE_TOKENS))._limit != "context":
             return reply
         summary: Reply = await self._policy(_adding(self._seen, SUMMARISE), [TOOL])
         if summary._limit:
             return summary
         self.counts["compactions"] += 1
-        # The summary could not cover the last results, since they are what did not fit.
-        afresh = _adding(self._opening, f"{SO_FAR}\n{summary.text.strip()}")
-        latest = messages[len(self._seen) :]
+        afresh = _adding(self._opening, f"{SO_FAR}\n{summary.text.strip() or self._in_its_place()}")
+        # The summary could not cover the latest results, since they are what did not fit.
         for kept in (latest, list(map(_shortened, latest))):
-            if (reply := await self._try([*afresh, *kept], True))._limit != "context":
+            if (reply := await attempt([*afresh, *kept], _SUMMARISE_TOKENS))._limit != "context":
                 return reply
-        return await self._try(afresh, False)
+        return await attempt(afresh, 0)
 
-    async def _try(self, messages: list[Message], needs_room: bool) -> Reply:
-        reply: Reply = await self._policy(messages, [TOOL], _SUMMARISE_TOKENS * needs_room)
-        self._seen = self._seen if reply._limit else messages
-        return reply
+    def _in_its_place(self) -> str:
+        """A model that has not learned to sum up just calls the tool again."""
+        self.counts["empty_summaries"] += 1
+        last = self._commands[-_REMEMBERED_COMMANDS:]
+        return "\n".join(["Your last commands were:", *map(shorten, last)])
 
     async def _result(self, call: ToolCall) -> Message:
         if problem := _problem_with(call):
@@ -112,10 +121,15 @@ class Agent:
         seconds = min(self._settings.command_seconds, self._seconds)
         result = await sandbox.run(command, timeout=seconds, max_output=self._settings.max_output)
         self._seconds -= time.monotonic() - started
+        self._commands.append(command)
         self.counts["commands"] += 1
         self.counts["command_timeouts"] += result.cut_off == "time"
         self.counts["outputs_cut"] += bool(result.omitted_bytes)
         return _told(result)
+
+
+def _is_cut_before_a_call(reply: Reply) -> bool:
+    return reply.finish_reason == "length" and all(call.error for call in reply.tool_calls)
 
 
 def _problem_with(call: ToolCall) -> str | None:

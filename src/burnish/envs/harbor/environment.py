@@ -11,7 +11,7 @@ from burnish.blocking import run_blocking
 from burnish.envs.harbor import oracle, verifier
 from burnish.envs.harbor.agent import Agent
 from burnish.envs.harbor.finding import find_splits
-from burnish.envs.harbor.gates import NOBODY, ORACLE, PLAYED_BY
+from burnish.envs.harbor.gates import ORACLE, PLAYED_BY
 from burnish.envs.harbor.settings import Settings
 from burnish.envs.harbor.task_folder import SOLVE_SCRIPT, TaskFolder
 from burnish.envs.loaded import LoadedEnvironment, contents_of
@@ -22,6 +22,8 @@ from burnish.envs.sandboxes.protocol import BadEnvironment, CopyError, Sandbox, 
 from burnish.envs.workers.clock import off_the_clock
 from burnish.errors import InputError, Unscored
 from burnish.types import Policy, Reward, Task, as_text
+
+_MORE_ROOM = "Raise the limit in task.toml, or mend the script."
 
 
 def from_harbor(root: Path, params: Mapping[str, Any]) -> LoadedEnvironment:
@@ -68,21 +70,26 @@ class _Episode:
         self._opened: Sandbox | None = None
 
     async def play(self, task: Task, policy: Policy) -> Reward:
-        folder, settings, said, counts = self._folder, self._folder.settings, "", {}
-        if player := task.metadata.get(PLAYED_BY):
-            folder.check()
         with off_the_clock():  # builds, commands and tests all have their own deadlines
-            if player == ORACLE:
-                said = await self._solve()
-            elif player != NOBODY:
-                seconds = settings.agent_seconds or folder.file.agent.timeout_sec
-                agent = Agent(policy, self._sandbox, settings, seconds)
-                await agent.work_on(as_text(task.input))
-                counts = dict(agent.counts)
+            if player := task.metadata.get(PLAYED_BY):
+                return await self._gate(player)
+            folder, settings = self._folder, self._folder.settings
+            seconds = settings.agent_seconds or folder.file.agent.timeout_sec
+            agent = Agent(as_text(task.input), policy, self._sandbox, settings, seconds)
+            await agent.work()
             judged = await verifier.verify(await self._sandbox(), folder)
-        metrics = judged.metrics | counts | {"forged": judged.forged, "wrecked": judged.wrecked}
-        closing = [{"role": "user", "content": said + judged.output}] if player else []
-        return Reward(judged.score, metrics, _closing=closing)
+        ours = {**agent.counts, "forged": judged.forged, "wrecked": bool(judged.wreck)}
+        theirs = {f"tests_{k}" if k in ours else k: v for k, v in judged.metrics.items()}
+        return Reward(judged.score, theirs | ours)
+
+    async def _gate(self, player: str) -> Reward:
+        """With what was printed, as its closing message."""
+        self._folder.check()
+        said = await self._solve() if player == ORACLE else ""
+        judged = await verifier.verify(await self._sandbox(), self._folder)
+        if judged.wreck:
+            raise BadEnvironment(judged.wreck, mend=_MORE_ROOM, detail=said + judged.output)
+        return Reward(judged.score, _closing=[{"role": "user", "content": said + judged.output}])
 
     async def _solve(self) -> str:
         if not self._folder.has_solution:
@@ -91,7 +98,10 @@ class _Episode:
                 mend="Add one, or set require_solution = false in params.",
             )
         result = await oracle.solve(await self._sandbox(), self._folder)
-        return result.output + (f"It ran out of {result.cut_off}.\n" if result.cut_off else "")
+        if result.cut_off:
+            cause = f"The solution ran out of {result.cut_off}."
+            raise BadEnvironment(cause, mend=_MORE_ROOM, detail=result.output)
+        return result.output
 
     async def _sandbox(self) -> Sandbox:
         """Opened late, so that a step's first replies are all sampled together."""

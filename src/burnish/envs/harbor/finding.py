@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from burnish.envs.data.dataset import hold_out
+from burnish.envs.data.dataset import SCENE, hold_out
 from burnish.envs.data.names import split_named
 from burnish.envs.harbor import task_file
 from burnish.envs.harbor.oracle import transcript
@@ -14,7 +14,7 @@ from burnish.envs.sandboxes.digests import folder_digest
 from burnish.errors import InputError
 from burnish.types import Task
 
-MAX_FOLDERS, MAX_DEPTH = 200_000, 4
+MAX_FOLDERS = 200_000
 
 
 def find_splits(root: Path, settings: Settings) -> dict[str, list[Task]]:
@@ -36,17 +36,20 @@ def find_splits(root: Path, settings: Settings) -> dict[str, list[Task]]:
 
 
 def _task_folders(root: Path) -> Iterator[Path]:
-    waiting, seen = [root], 0
+    waiting, seen = [root], set[Path]()
     while waiting:
-        if (seen := seen + 1) > MAX_FOLDERS:
+        if (real := (folder := waiting.pop()).resolve()) in seen:  # through a link
+            continue
+        seen.add(real)
+        if len(seen) > MAX_FOLDERS:
             cause = f"The folder holds more than {MAX_FOLDERS:,} folders."
             raise InputError(cause, where=str(root), mend="Name a part of it.")
-        folder = waiting.pop()
-        if (folder / task_file.NAME).exists() or (folder / INSTRUCTION).exists():
+        names = {one.name for one in folder.iterdir()}
+        if task_file.NAME in names or {INSTRUCTION, "tests"} <= names:
             yield folder
-        elif len(folder.relative_to(root).parts) < MAX_DEPTH and not (folder / "run.json").exists():
-            inside = (one for one in folder.iterdir() if one.is_dir())
-            waiting += sorted((one for one in inside if one.name[0] != "."), reverse=True)
+        elif "run.json" not in names:
+            inside = (folder / name for name in names if not name.startswith("."))
+            waiting += sorted(filter(Path.is_dir, inside), reverse=True)
 
 
 def _task(root: Path, folder: TaskFolder) -> Task:
@@ -57,5 +60,7 @@ def _task(root: Path, folder: TaskFolder) -> Task:
     with suppress(InputError):
         metadata["digest"] = folder_digest(folder.path)
         folder.check()
+        if (image := folder.path / "environment").is_dir():
+            metadata[SCENE] = folder_digest(image)
         instruction, gold = folder.instruction(), transcript(folder)
     return Task(id_, instruction, gold, metadata, _place=str(folder.path))

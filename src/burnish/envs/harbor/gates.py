@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -30,6 +31,8 @@ NOBODY: Final = "no-op"
 TRIES = 3  # of an episode whose sandbox fails
 _VERSION = 1  # of the gates, and of the sandboxes that they ran in
 _PROGRESS_SECONDS = 5
+# As errors are written, since only their text leaves a worker.
+_ERROR = re.compile(r"(.*)(?:\n  in:  (.*))?(?:\n  fix: (.*))?\n*((?s:.*))")
 
 Failure = Literal["unplayable", "oracle", "no-op", "sandbox"]
 
@@ -39,13 +42,15 @@ class Outcome:
     failure: Failure | None = None
     reason: str = ""
     detail: str = ""
+    where: str = ""
+    mend: str = ""
     has_transcript: bool = False  # whether the solution also works as an agent's calls
 
 
 class Gates:
     def __init__(self, host: Host, settings: Settings, say: Callable[[str], None]) -> None:
         self._host, self._settings, self._say = host, settings, say
-        self.episodes = 0
+        self.episodes = self.played = 0
 
     @classmethod
     def of(cls, host: Host, config: EnvironmentConfig, say: Callable[[str], None]) -> "Gates":
@@ -61,15 +66,16 @@ class Gates:
         """With `retry`, stored failures are played again: the host may have gained a tool."""
         found = [self._stored(task) for task in tasks]
         wanted = [n for n, one in enumerate(found) if one is None or (retry and one.failure)]
-        waiting, done, told = iter(wanted), 0, time.monotonic()
+        waiting, told = iter(wanted), time.monotonic()
 
         async def work() -> None:
-            nonlocal done, told
+            nonlocal told
             for place in waiting:
-                found[place], done = await self._gate(tasks[place]), done + 1
+                found[place] = await self._gate(tasks[place])
+                self.played += 1
                 if time.monotonic() - told > _PROGRESS_SECONDS:
                     told = time.monotonic()
-                    self._say(f"Gates: {done:,} of {len(wanted):,} task(s) played.")
+                    self._say(f"Gates: {self.played:,} of {len(wanted):,} task(s) played.")
 
         # More at once would make a task's time limits depend on its neighbours.
         at_once = 2 * (os.cpu_count() or 1) if self._settings.sandbox != "modal" else len(wanted)
@@ -83,7 +89,8 @@ class Gates:
 
     async def _gate(self, task: Task) -> Outcome:
         outcome = await self._judge(task)
-        if outcome.failure != "sandbox" and task.metadata["digest"]:
+        # What stopped any other may be a tool, a variable or the load of this machine.
+        if outcome.failure in (None, ORACLE, NOBODY):
             with suppress(OSError):  # then it is played again next time
                 (path := self._place(task)).parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(json.dumps(redact(asdict(outcome))))
@@ -124,8 +131,11 @@ class Gates:
 
 
 def _faulted(fault: Fault) -> Outcome:
-    reason, _, detail = fault.text.partition("\n")
-    return Outcome("unplayable" if fault.kind == "reported-error" else "sandbox", reason, detail)
+    parts = _ERROR.fullmatch(fault.text)
+    assert parts
+    failure: Failure = "unplayable" if fault.kind == "reported-error" else "sandbox"
+    reason, where, mend, detail = parts.groups(default="")
+    return Outcome(failure, reason, detail, where, mend)
 
 
 def admitted(contents: Contents, outcomes: Sequence[Outcome], needs_gold: bool) -> Contents:

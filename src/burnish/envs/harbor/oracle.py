@@ -3,7 +3,7 @@
 import re
 
 from burnish.envs.harbor.agent import TOOL_NAME
-from burnish.envs.harbor.task_folder import DEFAULT_SECONDS, SOLVE_SCRIPT, TaskFolder
+from burnish.envs.harbor.task_folder import SCRIPT_SECONDS, SOLVE_SCRIPT, TaskFolder
 from burnish.envs.sandboxes.protocol import CommandResult, Sandbox
 from burnish.errors import InputError
 from burnish.types import Message
@@ -16,7 +16,7 @@ async def solve(sandbox: Sandbox, folder: TaskFolder) -> CommandResult:
     await sandbox.copy_in(folder.path / "solution", "/solution")
     return await sandbox.run(
         f"chmod +x /{SOLVE_SCRIPT} && /{SOLVE_SCRIPT}",
-        timeout=folder.file.agent.timeout_sec or DEFAULT_SECONDS,
+        timeout=folder.file.agent.timeout_sec or SCRIPT_SECONDS,
         max_output=1000,
         variables=folder.variables(folder.file.solution.env),
     )

@@ -15,7 +15,7 @@ from burnish.envs.sandboxes.digests import entries_of
 from burnish.envs.sandboxes.protocol import BadEnvironment, Recipe
 
 INSTRUCTION, TEST_SCRIPT, SOLVE_SCRIPT = "instruction.md", "tests/test.sh", "solution/solve.sh"
-DEFAULT_SECONDS = 600.0  # for tests, as in Harbor, and for the oracle
+SCRIPT_SECONDS = 600.0  # for tests, as in Harbor, and for the oracle
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+", re.IGNORECASE)
 _FROM_THE_HOST = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml")
@@ -47,7 +47,7 @@ class TaskFolder:
         """Refuses all that can be seen to be wrong without a sandbox."""
         for path, _ in entries_of(self.path):
             if path.is_symlink() and not self._holds(path):
-                cause = f"{path.relative_to(self.path)} is a link that leaves the task's folder."
+                cause = f"{path.relative_to(self.path)} is a link that leaves its folder."
                 raise self._refusal(cause, "Put the file itself there.")
         compose = [name for name in _COMPOSE_FILES if (self.path / "environment" / name).exists()]
         if keys := ", ".join([*self.file.unsupported(), *compose]):
@@ -94,9 +94,11 @@ class TaskFolder:
         return resolved
 
     def _holds(self, link: Path) -> bool:
-        """An absolute link would lead out of the run's copy."""
-        real = Path(os.path.realpath(link))
-        return not link.readlink().is_absolute() and real.is_relative_to(self.path.resolve())
+        """Each of the task's folders is copied alone, and an absolute link would not move."""
+        home = self.path.joinpath(*link.relative_to(self.path).parent.parts[:1]).resolve()
+        return not link.readlink().is_absolute() and Path(os.path.realpath(link)).is_relative_to(
+            home
+        )
 
     def _image(self, is_bubblewrap: bool) -> str | Path:
         folder, named = self.path / "environment", self.file.environment.docker_image

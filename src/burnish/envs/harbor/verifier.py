@@ -3,25 +3,39 @@
 import json
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from burnish.envs.harbor.task_folder import DEFAULT_SECONDS, TEST_SCRIPT, TaskFolder
-from burnish.envs.sandboxes.protocol import BadEnvironment, CommandResult, CopyError, Sandbox
+from burnish.envs.harbor.task_folder import SCRIPT_SECONDS, TEST_SCRIPT, TaskFolder
+from burnish.envs.sandboxes.protocol import (
+    KILLED,
+    BadEnvironment,
+    CommandResult,
+    CopyError,
+    Sandbox,
+)
 from burnish.envs.sandboxes.shell import SYSTEM_PATH
 from burnish.errors import Unscored, shorten
 
 _REWARDS = "/logs/verifier"
+_PYTHON = f"{_REWARDS}/.python"
 _FILES = f"{_REWARDS}/reward.json {_REWARDS}/reward.txt"
 _SAY_IF_WRITTEN = f'for file in {_FILES}; do [ ! -e "$file" ] || echo written; done'
 _CLEAR = f"""
 {_SAY_IF_WRITTEN}
 [ -d /logs ] && [ ! -L /logs ] || rm -f /logs
-rm -rf /tests {_REWARDS} && mkdir -p {_REWARDS}
+rm -rf /tests {_REWARDS} && mkdir -p {_PYTHON} && cat >{_PYTHON}/sitecustomize.py
 """
 _READ = f"""
 for file in {_FILES}; do [ ! -f "$file" ] || {{ echo; head -c 65536 "$file"; }}; printf '\\0'; done
 """
 _WATCH = f"rm -rf {_FILES}; sleep 0.05; {_SAY_IF_WRITTEN}"
-_KILLED = 137
+_PYTHON_START = Path(__file__).with_name("python_start.py").read_text()
+_TEST = f"""
+export PYTHONPATH={_PYTHON}${{PYTHONPATH:+:$PYTHONPATH}}
+chmod +x /{TEST_SCRIPT} && /{TEST_SCRIPT}
+"""
+# Python would import what the agent put in its home, or under a library's name.
+_PYTHON_SETTINGS = {"PYTHONNOUSERSITE": "1", "PYTHONSAFEPATH": "1"}
 
 
 class NoReward(Unscored):
@@ -34,7 +48,9 @@ class Judgement:
     output: str  # of the tests
     metrics: dict[str, float] = field(default_factory=dict)
     forged: bool = False
-    wrecked: bool = False  # so badly that the tests could not be put in
+    # What kept the tests from running. Past the gates, that is the agent's doing: to leave it
+    # unscored would make a full disk or an endless loop a way out of a low score.
+    wreck: str | None = None
 
 
 async def prepare(sandbox: Sandbox) -> None:
@@ -46,33 +62,32 @@ async def prepare(sandbox: Sandbox) -> None:
 
 async def verify(sandbox: Sandbox, folder: TaskFolder) -> Judgement:
     await sandbox.end_processes()
-    cleared = await _own(sandbox, _CLEAR)
+    cleared = await _own(sandbox, _CLEAR, _PYTHON_START)
     try:
         if cleared.status != 0:
             raise CopyError(cleared.output)
         await sandbox.copy_in(folder.path / "tests", "/tests")
-    except CopyError as error:  # or filling the disk would be a way out of a low score
-        return Judgement(0.0, error.cause, wrecked=True)
+    except CopyError as error:
+        return Judgement(0.0, error.cause, wreck="The tests could not be put in the sandbox.")
     verifier = folder.file.verifier
     tests = await sandbox.run(
-        f"chmod +x /{TEST_SCRIPT} && /{TEST_SCRIPT}",
-        timeout=verifier.timeout_sec or DEFAULT_SECONDS,
+        _TEST,
+        timeout=verifier.timeout_sec or SCRIPT_SECONDS,
         max_output=2000,
-        # Python would import what the agent put in its home.
-        variables={"PYTHONNOUSERSITE": "1"} | folder.variables(verifier.env),
+        variables=_PYTHON_SETTINGS | folder.variables(verifier.env),
     )
     if tests.cut_off:
-        raise NoReward(f"The tests ran out of {tests.cut_off}.\n{tests.output}")
+        return Judgement(0.0, tests.output, wreck=f"The tests ran out of {tests.cut_off}.")
     score, metrics = _reward_in((await _own(sandbox, _READ)).output, tests.output)
     # Code of the agent's that the tests ran may have ended them, or may still be writing.
-    if score > 0 and (tests.status == _KILLED or (await _own(sandbox, _WATCH)).output):
+    if score > 0 and (tests.status == KILLED or (await _own(sandbox, _WATCH)).output):
         return Judgement(0.0, tests.output, forged=True)
     return Judgement(score, tests.output, metrics, forged="written" in cleared.output)
 
 
-async def _own(sandbox: Sandbox, script: str) -> CommandResult:
+async def _own(sandbox: Sandbox, script: str, stdin: str = "") -> CommandResult:
     """The image's PATH may have folders that the agent could write to."""
-    return await sandbox.run(script, max_output=2**18, variables={"PATH": SYSTEM_PATH})
+    return await sandbox.run(script, max_output=2**18, stdin=stdin, variables={"PATH": SYSTEM_PATH})
 
 
 def _reward_in(files: str, tests_said: str) -> tuple[float, dict[str, float]]:

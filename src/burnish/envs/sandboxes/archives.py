@@ -35,7 +35,7 @@ def pack(
             if (files := files + 1) > MAX_FILES or buffer.tell() + member.size > MAX_BYTES:
                 raise CopyError(_LIMIT, where=str(path))
             member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-            member.mode = member.mode & 0o777 | 0o200 if mode is None else mode
+            member.mode = member.mode & 0o777 if mode is None else mode
             if member.isfile():
                 with path.open("rb") as file:
                     archive.addfile(member, file)

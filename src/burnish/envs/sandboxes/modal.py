@@ -15,7 +15,7 @@ from burnish.envs.sandboxes.containers.engine import (
     too_slow,
 )
 from burnish.envs.sandboxes.containers.sandbox import check_cpus
-from burnish.envs.sandboxes.protocol import BadEnvironment, Recipe, SandboxError
+from burnish.envs.sandboxes.protocol import KILLED, BadEnvironment, Recipe, SandboxError
 from burnish.envs.sandboxes.shell import Execution, ShellSandbox, not_running
 from burnish.errors import InputError, shorten
 
@@ -118,7 +118,7 @@ class Modal(ShellSandbox):
 
     async def end_processes(self) -> None:
         status, said = await self._call(script := f"{_SWEEP}kept=$1; sweep", self._kept)
-        if status == framing.KILLED:  # by another sweep
+        if status == KILLED:  # by another sweep
             status, said = await self._call(script, self._kept)
         if status:
             raise SandboxError(f"The sandbox's processes could not be ended. {shorten(said, 200)}")
@@ -165,7 +165,7 @@ class Modal(ShellSandbox):
                     mend="If it ran out of memory, raise memory_mb.",
                 )
         if frame.was_killed(status):
-            return framing.KILLED
+            return KILLED
         raise frame.failure("Modal", status)
 
     def _alive(self) -> "modal.Sandbox":

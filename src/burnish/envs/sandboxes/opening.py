@@ -8,9 +8,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import get_args
 
-from burnish.envs.sandboxes.protocol import Kind, Recipe, Sandbox
-from burnish.envs.sandboxes.shell import ShellSandbox, check_variables
+from burnish.envs.sandboxes.protocol import Kind, Recipe, Sandbox, SandboxError
+from burnish.envs.sandboxes.shell import ShellSandbox, check_variables, host_fault
 from burnish.errors import InputError, shorten, suggest
+from burnish.open_files import allow_many_open_files
 
 LEAST = {"memory_mb": 16, "disk_mb": 1, "processes": 8}
 MOST = 10**7
@@ -70,8 +71,12 @@ async def open_sandbox(
 async def running(kind: Kind, recipe: Recipe) -> AsyncIterator[Sandbox]:
     _check(recipe)
     sandbox: Sandbox = _class_of(kind)(recipe)
+    allow_many_open_files()
     try:
-        await sandbox.start()
+        try:
+            await sandbox.start()
+        except OSError as error:
+            raise SandboxError(f"The sandbox did not start. {host_fault(error)}") from None
         yield sandbox
     finally:
         await asyncio.shield(sandbox.stop())

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from burnish.envs.sandboxes.protocol import SandboxError
 
 Process = subprocess.Popen[bytes]
+MAX_STRAYS = 16
 _CHUNK_BYTES, _LINE_BYTES = 2**20, 4096
 _NUDGE_SECONDS, _PATIENCE_SECONDS = 0.02, 10.0
 
@@ -47,7 +48,9 @@ class Program:
             with ExitStack() as theirs:
                 heard, written = os.pipe()
                 theirs.callback(os.close, written)
-                stack.enter_context(listening(heard, hear, lifetime))
+                stack.enter_context(
+                    listening(heard, hear, lambda pipe: lifetime.callback(os.close, pipe))
+                )
                 fed, feeding = os.pipe()
                 theirs.callback(os.close, fed)
                 stack.enter_context(_feeding(feeding, stdin))
@@ -78,9 +81,35 @@ class Lines:
         return line.decode(errors="replace")
 
 
+class Strays:
+    """The pipes of background processes, which would die of writing to one that was closed."""
+
+    def __init__(self) -> None:
+        self._pipes: list[int] = []
+
+    def keep(self, pipe: int) -> None:
+        self._pipes.append(pipe)
+        if len(self._pipes) > MAX_STRAYS:
+            os.close(self._pipes.pop(0))
+
+    def drain(self) -> None:
+        """Now and then, and not all the time, so that a flood costs the host nothing."""
+        for pipe in list(self._pipes):
+            with suppress(BlockingIOError):
+                if not os.read(pipe, _CHUNK_BYTES):
+                    self._pipes.remove(pipe)
+                    os.close(pipe)
+
+    def close(self) -> None:
+        while self._pipes:
+            os.close(self._pipes.pop())
+
+
 @contextmanager
-def listening(pipe: int, hear: Callable[[bytes], None], lifetime: ExitStack) -> Iterator[None]:
-    """Takes over the pipe. If a background process still writes to it, it lasts for `lifetime`."""
+def listening(
+    pipe: int, hear: Callable[[bytes], None], keep: Callable[[int], object]
+) -> Iterator[None]:
+    """Takes over the pipe, and then leaves it to `keep` if a background process still has it."""
     loop = asyncio.get_running_loop()
 
     def is_drained() -> bool:
@@ -100,7 +129,7 @@ def listening(pipe: int, hear: Callable[[bytes], None], lifetime: ExitStack) -> 
         if is_drained() or is_drained():
             os.close(pipe)
         else:
-            lifetime.callback(os.close, pipe)
+            keep(pipe)
 
 
 async def exit_of(process: Process) -> int:

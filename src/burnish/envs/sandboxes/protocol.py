@@ -12,6 +12,7 @@ Kind = Literal["bubblewrap", "docker", "podman", "modal"]
 Cutoff = Literal["time", "memory", "disk", "output"]
 
 DEFAULT_SECONDS, DEFAULT_OUTPUT_BYTES = 60.0, 16_000
+KILLED = 137  # as a shell reports SIGKILL
 
 
 class SandboxError(RunError, Unscored):

@@ -1,6 +1,7 @@
 """What all kinds of sandbox share, given their own way to execute a script."""
 
 import asyncio
+import errno
 import math
 import os
 import re
@@ -165,6 +166,11 @@ class ShellSandbox(ABC):
         """For a kind that watches a limit itself, to name it to the command that is running."""
         if self._running:
             self._running.cut(limit)
+
+
+def host_fault(error: OSError) -> str:
+    advice = " Raise `ulimit -n`, or open fewer sandboxes at once."
+    return f"{error.strerror}.{advice if error.errno == errno.EMFILE else ''}"
 
 
 def not_running() -> SandboxError:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from burnish.envs.data.dataset import SCENE
 from burnish.envs.mixture import Member
 from burnish.envs.task_images import labelled_input
 from burnish.training.amending import digest
@@ -182,7 +183,8 @@ class _Past:
 
 def _likeness(task: Task, digester: Digester) -> str:
     """The same for inputs that differ only in case or spacing."""
-    return digest(_folded(json.loads(digester.portable(labelled_input(task)))))
+    asked = _folded(json.loads(digester.portable(labelled_input(task))))
+    return digest([asked, task.metadata[SCENE]] if SCENE in task.metadata else asked)
 
 
 def _folded(value: object) -> object:

@@ -18,7 +18,7 @@ from burnish.envs.sandboxes.bubblewrap.layers import Layer
 from burnish.envs.sandboxes.bubblewrap.layout import LOCAL
 from burnish.envs.sandboxes.bubblewrap.machine import Machine
 from burnish.envs.sandboxes.bubblewrap.runtime import Runtime
-from burnish.envs.sandboxes.digests import folder_digest
+from burnish.envs.sandboxes.digests import entries_of, folder_digest
 from burnish.envs.sandboxes.protocol import BadEnvironment, CopyError, Recipe
 from burnish.envs.sandboxes.shell import check_variables
 from burnish.errors import InputError, shorten
@@ -35,7 +35,7 @@ _ROOT = re.compile(r"(root|0)(:(root|0))?")
 _FETCHED_OR_UNPACKED = re.compile(r"://|^git@|\.(tar(\.\w+)?|tgz|tbz2?|txz)$")
 _OFFLINE = {"PIP_NO_INDEX": "1", "PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_RETRIES": "0"}
 _MEND = (
-    "Here RUN has no network, and /usr is read-only. Install what it needs on the host, "
+    "Correct it. If it needs the network, a package or to write in /usr, install that on the host, "
     'or use the "docker" or "podman" sandbox.'
 )
 
@@ -43,7 +43,8 @@ _building: WeakValueDictionary[tuple[str, int], asyncio.Lock] = WeakValueDiction
 
 
 async def built(machine: Machine, folder: Path, recipe: Recipe) -> Layer:
-    key = layers.key_of(machine, folder_digest(folder))
+    modes = (f"{found.st_mode:o}" for path, found in entries_of(folder) if path.is_file())
+    key = layers.key_of(machine, folder_digest(folder), *modes)
     async with _building.setdefault((key, id(asyncio.get_running_loop())), asyncio.Lock()):
         if not Layer.stored(key):
             with layers.making(key) as files:
@@ -102,8 +103,10 @@ class _Build(Runtime):
 
     def _check(self, instruction: Instruction) -> None:
         name, flags = instruction.name, instruction.flags
+        if name == "ENTRYPOINT" and instruction.as_list() == []:
+            return
         if name not in (*self._steps, *_WITHOUT_EFFECT):
-            raise instruction.refusal(shorten(name))
+            raise instruction.refusal(f"the instruction {shorten(name)}", "Remove it.")
         for flag in flags.keys() - _FLAGS.get("COPY" if name == "ADD" else name, set()):
             raise instruction.refusal(f"{name} --{shorten(flag)}")
         if "type=cache" not in flags.get("mount", "type=cache"):
@@ -167,11 +170,13 @@ class _Build(Runtime):
 
     async def _user(self, instruction: Instruction) -> None:
         if not _ROOT.fullmatch(user := self._words(instruction)[0]):
-            raise instruction.refusal(f"USER {shorten(user)}, since it has only one user")
+            raise instruction.refusal(
+                f"USER {shorten(user)}, since it has only one user", "Remove it."
+            )
 
     async def _run(self, instruction: Instruction) -> None:
         text, heredocs = instruction.text, instruction.heredocs
-        if heredocs and re.fullmatch(r"<<\S+", text):
+        if heredocs and re.fullmatch(r"<<-?\s*\S+", text):
             text = heredocs[0].text
             if text.startswith("#!"):
                 script = (

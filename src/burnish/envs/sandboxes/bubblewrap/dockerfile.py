@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from burnish.envs.sandboxes.protocol import BadEnvironment
 from burnish.errors import shorten
 
-_HEREDOC = re.compile(r"""(?:^|(?<=\s))\d*<<(-?)(["']?)([A-Za-z_][\w.-]*)\2""")
-_QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'[^']*'""")
+_HEREDOC = re.compile(r"""(?:^|(?<=\s))\d*<<(-?)[ \t]*(["']?)([A-Za-z_][\w.-]*)\2""")
+_QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'[^']*'|\(\(.*?\)\)""")  # or arithmetic
 _FLAG = re.compile(r"--([\w-]+)(?:=(\S*))?\s*")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:(:?)([-+])((?:[^${}]|\$\w+|\$\{\w+\})*))?\})")
 _PIECE = re.compile(r"""\s+|'[^']*'|"(?:\\.|[^"\\])*"|\\.|\$\{(?:[^{}]|\{\w+\})*\}|\$\w+|.""")
@@ -67,7 +67,8 @@ class Instruction:
                 raise self.refusal(f"the substitution {shorten(found[0])}")
             value, (_, _, colon, sign, other) = variables.get(use[1] or use[2]), use.groups()
             is_set = bool(value) if colon else value is not None
-            return self.expand(other, variables) if sign == "-+"[is_set] else value or ""
+            takes_other = sign == ("+" if is_set else "-")
+            return self.expand(other, variables) if takes_other else value or ""
 
         uses = r"""\\(?P<escaped>[$"\\])|\$\w+|\$\{(?:[^{}]|\{\w+\})*\}"""
         return re.sub(uses, value_of, text)

@@ -30,7 +30,7 @@ while (($#)); do
 done
 
 case $action in
-  update | upgrade | clean | autoclean | autoremove | makecache) ;;
+  update | upgrade | clean | autoclean | autoremove | makecache | purge | remove | del) ;;
   install | add)
     if ((${#missing[@]})); then
       echo "$name: nothing can be installed here, and the host lacks: ${missing[*]}" >&2

@@ -22,19 +22,28 @@ from burnish.envs.sandboxes.shell import SYSTEM_PATH
 _VERSION = 1  # of the way in which images are built
 _ABANDONED_SECONDS = 24 * 3600
 _SETTINGS_FILE, _FILES = "image.json", "files"
-_FOLDERS = ("dev", "home", "opt", "proc", "root", "run", "srv", "tmp", "var/log", "var/tmp")
+_FOLDERS = (
+    *("dev", "home", "media", "mnt", "opt", "proc", "root", "run", "srv", "tmp"),
+    *("var/cache", "var/lib", "var/log", "var/tmp"),
+)
 _LOCAL_FOLDERS = ("src", "local/bin", "local/etc", "local/lib", "local/sbin", "local/share")
 _TEXTS = {
     "/etc/passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n",
     "/etc/group": "root:x:0:\nnogroup:x:65534:\n",
     "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+    "/etc/profile": "",
     PRELOAD: "",
     RESOLVER: "",
 }
 _STAND_IN = "installers.sh"
 _STAND_IN_TEXT = Path(__file__).with_name(_STAND_IN).read_text()
 _INSTALLERS = ("apt-get", "apt", "apk", "dnf", "yum", "microdnf", "pip", "pip3", "python")
-_VARIABLES = {"PATH": f"{TOOLS}:{SYSTEM_PATH}", "HOME": "/root", "LANG": "C.UTF-8"}
+_VARIABLES = {
+    "PATH": f"{TOOLS}:{SYSTEM_PATH}",
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+    "TAR_OPTIONS": "--no-same-owner",
+}
 
 
 @dataclass(frozen=True)
@@ -121,7 +130,8 @@ def _fill(files: Path, owner: int | None) -> None:
         (files / name.lstrip("/")).mkdir(parents=True, exist_ok=True)
     texts = _TEXTS | dict.fromkeys(filter(os.path.isfile, shared), "")
     for name, text in texts.items():
-        (files / name.lstrip("/")).write_text(text)
+        (file := files / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
     tools = files / TOOLS.lstrip("/")
     (tools / _STAND_IN).write_text(_STAND_IN_TEXT)
     for name in _INSTALLERS:

@@ -6,6 +6,7 @@ Commands run in an inner one, which sees only that root and has no rights over t
 """
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from burnish.envs.sandboxes.bubblewrap.machine import (
@@ -26,8 +27,10 @@ IMAGE, FILES, ROOT, EXPORT = "/image", "/files", "/root", "/export"
 _FILES_PER_MB = 256  # an empty file takes memory too
 
 
+@cache
 def shared_with_host() -> list[str]:
-    return [path for path in (*SYSTEM_FOLDERS, *SYSTEM_SETTINGS) if Path(path).exists()]
+    settings = (path for pattern in SYSTEM_SETTINGS for path in sorted(Path("/etc").glob(pattern)))
+    return [str(path) for path in (*map(Path, SYSTEM_FOLDERS), *settings) if path.exists()]
 
 
 def outer(
@@ -58,13 +61,16 @@ def outer(
 
 
 def mounts(recipe: Recipe, own_local: bool, building: bool) -> str:
-    """Programs and libraries are read-only, so that tests can trust them after an agent's turn."""
+    """The host's programs and libraries are read-only, so tests can trust them."""
     layers = f"lowerdir={IMAGE},upperdir=/store/upper,workdir=/store/work,userxattr"
     binds = [(FILES, ""), *((path, path) for path in shared_with_host())]
     binds += [(IMAGE + path, path) for path in (TOOLS, PRELOAD)]
-    binds += [(f"{IMAGE}/usr/src", PRIVATE_FOLDER)] * Path(PRIVATE_FOLDER).is_dir()
-    binds += [((FILES if building else IMAGE) + LOCAL, LOCAL)] * own_local
-    binds += [(RESOLVER, RESOLVER)] * _resolves(recipe)
+    if Path(PRIVATE_FOLDER).is_dir():
+        binds.append((FILES + PRIVATE_FOLDER, PRIVATE_FOLDER))
+    if own_local:
+        binds.append(((FILES if building else IMAGE) + LOCAL, LOCAL))
+    if _resolves(recipe):
+        binds.append((RESOLVER, RESOLVER))
     binds += [("/proc", "/proc"), ("/dev", "/dev"), ("/store/shm", "/dev/shm")]
     lines = [
         f"overlay {FILES} overlay {layers},nosuid,nodev",

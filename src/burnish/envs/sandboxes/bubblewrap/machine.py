@@ -15,8 +15,11 @@ from burnish.errors import InputError
 OLDEST_BUBBLEWRAP, OLDEST_KERNEL = (0, 8), (5, 14)
 NOBODY = 65534
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
-# What programs there need of /etc. The rest of it may hold secrets.
-SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs", "/etc/pki/ca-trust")
+# What those programs need of /etc, or would load code from. The rest of it may hold secrets.
+SYSTEM_SETTINGS = (
+    *("alternatives", "ld.so.cache", "ssl/certs", "pki/ca-trust", "os-release"),
+    *("mime.types", "protocols", "services", "java*", "maven/m2.conf", "perl", "python3*"),
+)
 PRIVATE_FOLDER = "/usr/src"  # where containers keep their project
 INSTALL = (
     "Install it with `apt install bubblewrap`, `dnf install bubblewrap` or, without root, "

@@ -14,9 +14,9 @@ from burnish.envs.sandboxes.bubblewrap.memory import watching
 from burnish.envs.sandboxes.bubblewrap.shell_server import ShellServer
 from burnish.envs.sandboxes.capture import Capture
 from burnish.envs.sandboxes.held import HeldSandbox
-from burnish.envs.sandboxes.processes import Program, readable
+from burnish.envs.sandboxes.processes import Program, Strays, readable
 from burnish.envs.sandboxes.protocol import Recipe, SandboxError
-from burnish.envs.sandboxes.shell import Execution, not_running
+from burnish.envs.sandboxes.shell import Execution, host_fault, not_running
 from burnish.errors import InputError, shorten
 
 _PATH = {"PATH": "/usr/bin:/bin"}
@@ -31,6 +31,8 @@ class Runtime(HeldSandbox):
         super().__init__(recipe)
         self._server: ShellServer | None = None
         self._retired: list[ShellServer] = []  # whose processes on the host may not have ended
+        self._strays = Strays()
+        self._lifetime.callback(self._strays.close)
 
     @classmethod
     async def require(cls) -> None:
@@ -109,12 +111,13 @@ class Runtime(HeldSandbox):
         """Processes in the background may have killed the server, or left it unable to fork."""
         if not self._holder:
             raise not_running()
+        self._strays.drain()
         workdir = self.recipe.workdir or self.settings.workdir
         variables = {**self.settings.variables, **self.recipe.variables, **execution.variables}
         try:
             for _ in range(2):
                 server = self._usable_server()
-                status = await server.execute(execution, workdir, variables, self._lifetime)
+                status = await server.execute(execution, workdir, variables, self._strays)
                 if status is not None:
                     if not server.is_usable:
                         await self._ask("0")  # raises, if the whole sandbox has gone
@@ -123,7 +126,7 @@ class Runtime(HeldSandbox):
             why = shorten(server.complaint, 300)
         except OSError as error:
             await self._ask("0")
-            why = f"{error.strerror}."
+            why = host_fault(error)
         raise SandboxError(f"A command could not start in the sandbox. {why}")
 
     def _usable_server(self) -> ShellServer:

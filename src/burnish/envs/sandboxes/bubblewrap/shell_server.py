@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from burnish.envs.sandboxes.processes import Lines, Program, end, listening
+from burnish.envs.sandboxes.processes import Lines, Program, Strays, end, listening
+from burnish.envs.sandboxes.protocol import KILLED
 from burnish.envs.sandboxes.shell import Execution
 
 ORDERS = "/run/orders"  # where the host puts each command, and which is read-only within
-KILLED = 137
 OWN_PROCESSES = 2  # itself and its bubblewrap
 
 # With -m, each command has its own process group, so that `kill 0` reaches no other.
@@ -39,7 +39,7 @@ class ShellServer:
         self.is_usable = True
 
     async def execute(
-        self, execution: Execution, workdir: str, variables: Mapping[str, str], lifetime: ExitStack
+        self, execution: Execution, workdir: str, variables: Mapping[str, str], strays: Strays
     ) -> int | None:
         """None if it did not begin."""
         name, self.is_usable = secrets.token_hex(8), False
@@ -50,7 +50,7 @@ class ShellServer:
             stack.callback(_remove, pipe)
             pipe.chmod(0o622)
             heard = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
-            stack.enter_context(listening(heard, execution.hear, lifetime))
+            stack.enter_context(listening(heard, execution.hear, strays.keep))
             return await self._status_of(name)
 
     @property

@@ -10,14 +10,13 @@ import secrets
 import shlex
 from collections.abc import Iterable, Mapping
 
-from burnish.envs.sandboxes.protocol import SandboxError
+from burnish.envs.sandboxes.protocol import KILLED, SandboxError
 from burnish.envs.sandboxes.shell import Execution
 from burnish.errors import shorten
 
 BASH = ("bash", "--norc", "-p", "-c")  # -p ignores the image's BASH_ENV
 LAUNCHER = (*BASH, 'IFS= LC_ALL=C read -rd "" _burnish && eval "$_burnish"')
 OWN_PROCESSES = 3  # the one that holds the sandbox, and the two around a command
-KILLED = 137
 REFUSED = 3
 
 # Takes the working folder, and its owner if that is not root.

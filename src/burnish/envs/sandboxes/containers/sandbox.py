@@ -14,7 +14,7 @@ from burnish.envs.sandboxes.containers.disk import DU, DiskWatch, du_bytes
 from burnish.envs.sandboxes.containers.engine import DEFAULT_IMAGE, DEFAULT_WORKDIR, Engine
 from burnish.envs.sandboxes.held import HOLDER, HeldSandbox
 from burnish.envs.sandboxes.processes import Program
-from burnish.envs.sandboxes.protocol import BadEnvironment, CopyError, Recipe, SandboxError
+from burnish.envs.sandboxes.protocol import KILLED, BadEnvironment, CopyError, Recipe, SandboxError
 from burnish.envs.sandboxes.shell import COPY_SECONDS, SYSTEM_PATH, Execution, not_running
 from burnish.errors import InputError, shorten
 
@@ -141,7 +141,7 @@ class Container(HeldSandbox):
             return status
         await self._ask("0")
         if frame.was_killed(status):
-            return framing.KILLED
+            return KILLED
         raise frame.failure(self._engine.title, status)
 
     async def _attempt(self, execution: Execution) -> tuple[framing.Frame, int]:
