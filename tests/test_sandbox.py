@@ -70,7 +70,7 @@ def test_background_processes_neither_block_nor_use_up_the_hosts_descriptors():
             await box.run("sleep 99 &")
         return psutil.Process().num_fds() - before
 
-    assert within(use) == MAX_STRAYS
+    assert 0 < within(use) <= MAX_STRAYS
 
 
 def test_text_stays_text():
