@@ -53,11 +53,13 @@ max_completion_tokens = 64
 {train}
 """
 _SFT = """\
-max_examples = 65  # enough to learn the form, and GRPO has the other tasks
-epochs = 3"""
+max_examples = 91  # of 156, so that some are new to GRPO
+epochs = 4"""
 _GRPO = """\
 init_from_adapter = "sft"
-max_steps = 30"""
+learning_rate = 7e-5  # at the default, it forgets the kinds of task that screening left out
+prompts_per_step = 8
+max_steps = 20"""
 
 
 def shell_scaffold() -> dict[str, str]:
