@@ -138,7 +138,8 @@ def test_4_a_resume_plays_the_groups_that_were_under_way(project, monkeypatch, s
 
 
 def test_flat_groups_are_replaced(project):
-    project.reward(f"{LOWERCASE_SHARE} * (int(task.input.split()[1]) % 2)")
+    # Timing decides which spares are drawn, so there are fewer flat tasks than rounds.
+    project.reward(f"{LOWERCASE_SHARE} * bool(int(task.input.split()[1]) % 4)")
     configure(project, "max_steps = 4\nrefill_rounds = 10")
     train(project)
     for line in project.lines():
