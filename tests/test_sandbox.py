@@ -194,6 +194,24 @@ def test_nothing_outlives_a_killed_run(also):
     assert [one for one in left if one.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.parametrize(
+    "ending", ["raise asyncio.CancelledError", "time.sleep(0.5); os.kill(os.getpid(), 9)"]
+)
+def test_nothing_outlives_a_start_that_is_broken_off(ending, tmp_path):
+    program = (
+        "import asyncio, os, time, burnish\n"
+        "from burnish.envs.sandboxes.bubblewrap import runtime\n"
+        f"async def broken(pipe): {ending}\n"
+        "runtime._read_object = broken\n"
+        "asyncio.run(burnish.open_sandbox().__aenter__())"
+    )
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-c", program], env=variables).returncode
+    assert list(tmp_path.glob("burnish/images/*/files"))
+    psutil.wait_procs(alive(str(tmp_path)), timeout=5)
+    assert not alive(str(tmp_path))
+
+
 def test_without_bubblewrap_it_says_how_to_install_it(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="apt install bubblewrap"):

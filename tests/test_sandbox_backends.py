@@ -604,7 +604,7 @@ async def test_modals_sandbox_limits_processes_and_ends_without_its_lease(servic
     monkeypatch.setattr(backend, "LEASE_SECONDS", 2)
     monkeypatch.setattr(backend, "RENEWAL_SECONDS", 0.2)
     async with running("modal", Recipe(processes=8)) as box:
-        assert (await box.run("for n in {1..20}; do sleep 600 & done; wait")).status == 137
+        assert (await box.run("for n in {1..20}; do sleep 600 & done; sleep 600")).status == 137
         assert (await box.run(f"sleep 1.2; {SLEEPERS}")).output == "0\n"
         monkeypatch.setattr(backend, "RENEWAL_SECONDS", 600)  # as if the run had been killed
         with pytest.raises(SandboxError, match="ended by itself"):

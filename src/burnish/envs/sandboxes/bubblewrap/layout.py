@@ -39,7 +39,8 @@ def outer(
     """`table` is a file with `mounts`. The build's result goes to `export`."""
     yield from ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts")
     yield from ("--unshare-cgroup-try", "--hostname", "sandbox", "--cap-add", "ALL")
-    yield from ("--as-pid-1", "--die-with-parent", "--new-session")
+    # With --die-with-parent, a kill during the start would leave its child waiting for ever.
+    yield from ("--as-pid-1", "--new-session")
     yield from ("--ro-bind", RESOLVER, RESOLVER) if _resolves(recipe) else ()
     yield from () if recipe.network else ("--unshare-net",)
     for path in shared_with_host():
@@ -57,7 +58,8 @@ def outer(
         f"install -d -o {owner} -g {owner} /store/upper /store/work /store/shm && "
         "mount -n -a || exit"
     )
-    yield from ("--setenv", "PATH", "/usr/bin:/bin", "/bin/bash", "-c", setup + HOLDER)
+    yield from ("--setenv", "PATH", "/usr/bin:/bin", "setpriv", "--pdeathsig", "KILL")
+    yield from ("/bin/bash", "-c", setup + HOLDER)
 
 
 def mounts(recipe: Recipe, own_local: bool, building: bool) -> str:

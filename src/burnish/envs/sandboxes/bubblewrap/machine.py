@@ -25,7 +25,7 @@ INSTALL = (
     "Install it with `apt install bubblewrap`, `dnf install bubblewrap` or, without root, "
     "`conda install -c conda-forge bubblewrap`. Or choose another sandbox: docker, podman or modal."
 )
-_UTIL_LINUX = ("nsenter", "prlimit", "mount")
+_UTIL_LINUX = ("nsenter", "prlimit", "setpriv", "mount")
 
 
 @dataclass(frozen=True)

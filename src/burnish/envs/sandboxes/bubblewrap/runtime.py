@@ -48,24 +48,16 @@ class Runtime(HeldSandbox):
     async def _start_over(self, layer: Layer, export: Path | None = None) -> None:
         """With `export`, this is a build."""
         self._machine, self.settings = Machine.find(), layer.settings
-        recipe, table = (
-            self.recipe,
-            layout.mounts(self.recipe, self.settings.own_local, bool(export)),
-        )
+        recipe = self.recipe
+        table = layout.mounts(recipe, self.settings.own_local, bool(export))
         with ExitStack() as ours, ExitStack() as theirs:
-            (told, telling), (waiting, releasing) = os.pipe(), os.pipe()
-            for stack, end in (
-                (ours, told),
-                (ours, releasing),
-                (theirs, telling),
-                (theirs, waiting),
-            ):
-                stack.callback(os.close, end)
+            (told, telling), (waiting, _releasing) = _pipe(ours, theirs), _pipe(theirs, ours)
             fstab = _in_memory(table.encode(), theirs)
             command = [self._machine.bwrap, "--info-fd", str(telling)]
             command += ["--userns-block-fd", str(waiting)]
             command += layout.outer(self._machine, recipe, layer.files, export, fstab)
-            async with self._holding(Program(command, {}, (telling, waiting, fstab))):
+            # It gets both ends, since dying of a broken pipe would leave its child waiting.
+            async with self._holding(Program(command, {}, (told, telling, waiting, fstab))):
                 theirs.close()
                 if said := await _read_object(told):
                     self._adopt(json.loads(said)["child-pid"])
@@ -165,6 +157,13 @@ class Runtime(HeldSandbox):
         error = super()._failure(said, started)
         error.mend = "" if started else _NAMESPACES
         return error
+
+
+def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    reader.callback(os.close, ends[0])
+    writer.callback(os.close, ends[1])
+    return ends
 
 
 def _in_memory(data: bytes, stack: ExitStack) -> int:
