@@ -46,6 +46,8 @@ class RunStatus(BaseModel):
     job: str | None = None  # the platform's id for its last job
     waiting: str | None = None  # why that job is queued
     note: str | None = None  # why all this may be out of date
+    owner: str | None = None  # on a team server
+    server: str | None = None  # its address
 
 
 def status_of(run: RunFolder, news: News | None = None) -> RunStatus:

@@ -1,0 +1,1 @@
+"""What commands do after `burnish login`. Nothing here loads torch."""

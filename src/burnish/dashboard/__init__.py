@@ -1,0 +1,1 @@
+"""Pages for a browser, which `burnish ui` and the team server both serve."""

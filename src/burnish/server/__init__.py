@@ -1,0 +1,1 @@
+"""The team server: keys, a queue of jobs, published environments and deployments."""
