@@ -36,6 +36,19 @@ def find_adapter(reference: str) -> TrainedAdapter:
     return TrainedAdapter(folder, model, revision, run)
 
 
+def is_name(reference: str, with_step: bool = False) -> bool:
+    """Whether it is NAME, or else NAME/step-N, and so no path."""
+    return is_run_name(re.sub(r"/step-\d{1,10}\Z", "", reference) if with_step else reference)
+
+
+def check_is_name(reference: str, with_step: bool = False) -> str:
+    """For what comes over a network, which may lead only to a run in the runs folder."""
+    name = reference.partition("/")[0]
+    if not (is_name(reference, with_step) and RunFolder.named(name).exists()):
+        raise _unknown(reference, "run")
+    return reference
+
+
 def find_run(reference: str) -> RunFolder:
     run = _run_called(reference)
     if run is None:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -16,22 +17,26 @@ _KEEP_ALIVE_SECONDS = 75
 _GRACE_SECONDS = 2
 
 
-async def run_server(
-    app: ASGIApp, listener: socket.socket, on_ready: Callable[[str], None]
-) -> None:
+def http_server(app: ASGIApp, lifespan: Literal["on", "off"] = "off") -> uvicorn.Server:
     allow_many_open_files()  # or they would run out before the queue is full
     config = uvicorn.Config(
         app,
         loop="asyncio",
         ws="none",
-        lifespan="off",
+        lifespan=lifespan,
         log_config=None,
         access_log=False,
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    server, url = uvicorn.Server(config), listen(listener)
+    return uvicorn.Server(config)
+
+
+async def run_server(
+    app: ASGIApp, listener: socket.socket, on_ready: Callable[[str], None]
+) -> None:
+    server, url = http_server(app), listen(listener)
     with ThreadPoolExecutor(1, thread_name_prefix="burnish-http") as thread:
         serving = asyncio.wrap_future(thread.submit(server.run, [listener]))
         try:

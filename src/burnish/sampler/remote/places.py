@@ -7,12 +7,12 @@ import re
 import secrets
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from burnish.errors import RunError
+from burnish.errors import BurnishError, RunError
 from burnish.redaction import redact
 
 _READY = re.compile(r"http://127\.0\.0\.1:\d+/v1")
@@ -35,29 +35,45 @@ class Address:
         return self.url
 
 
+def _no_sampler(output: str) -> BurnishError:
+    return RunError(
+        "The run's own sampler did not start.",
+        key="sampler.devices",
+        mend="Its reason is below. Once that is mended, the same command goes on.",
+        detail=output,
+    )
+
+
 class OwnServer:
-    """A `burnish serve` on loopback, with a key that only the run has."""
+    """A `burnish serve` on loopback, with a key that only this process has."""
 
     is_local = True
 
-    def __init__(self, arguments: Sequence[str], log: Path) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        log: Path,
+        variables: Mapping[str, str] = os.environ,
+        explain: Callable[[str], Exception] = _no_sampler,
+    ) -> None:
+        """`explain` is given the output of a server that did not start."""
         self._arguments, self._log = arguments, log
+        self._variables, self._explain = variables, explain
         self._running = ExitStack()
+        self._process: subprocess.Popen[bytes] | None = None
         self.key = secrets.token_urlsafe()
+
+    def is_alive(self) -> bool:
+        return self._process is not None and self._process.poll() is None
 
     async def find(self) -> str:
         """Replaces the process, which may only hang."""
         self.stop()
         with self._log.open("ab") as log:
-            start, server = log.tell(), self._start(log.fileno())
+            start, self._process = log.tell(), self._start(log.fileno())
         while not (ready := _READY.search(self._said_since(start))):
-            if server.poll() is not None:
-                raise RunError(
-                    "The run's own sampler did not start.",
-                    key="sampler.devices",
-                    mend="Its reason is below. Once that is mended, the same command goes on.",
-                    detail=redact(self._said_since(start))[-4000:],
-                )
+            if not self.is_alive():
+                raise self._explain(redact(self._said_since(start))[-4000:])
             await asyncio.sleep(_POLL_SECONDS)
         return ready[0]
 
@@ -72,7 +88,7 @@ class OwnServer:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=os.environ | {"BURNISH_API_KEY": self.key},
+            env={**self._variables, "BURNISH_API_KEY": self.key},
         )
         self._running.enter_context(server)
         self._running.callback(server.kill)
