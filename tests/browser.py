@@ -13,7 +13,11 @@ from pathlib import Path
 from playwright.sync_api import Page, sync_playwright
 
 # Playwright adds the flags that turn off background networking, updates and sync.
-_FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
+_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 _ON_A_MAC = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
 NO_CHROMIUM = "needs Chromium or Chrome on PATH, or in $CHROMIUM: sudo apt install chromium"
 

@@ -7,17 +7,19 @@ from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from burnish.experiments.reports import document, drawing, text
 from burnish.runs.folder import now
 
 OPENING = '<!doctype html>\n<html lang="en" data-made-by="Burnish report">\n'
+_FOLDER = files(__package__) / "templates"
+LOOK = _FOLDER / "look.css"
 
 
 def as_html(report: document.Report) -> str:
-    style = (files(__package__) / "templates/page.css").read_text("utf-8")
+    style = LOOK.read_text("utf-8") + (_FOLDER / "page.css").read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = (
         f"default-src 'none'; style-src 'sha256-{digest}'; "
@@ -32,19 +34,25 @@ def as_html(report: document.Report) -> str:
     )
 
 
-@cache
-def _templates() -> Environment:
+def templates_with(*more: BaseLoader) -> Environment:
+    """Other templates can import the macros of these, and their text is as safe."""
     templates = Environment(
-        loader=PackageLoader(__package__),
+        loader=ChoiceLoader([*more, PackageLoader(__package__)]),
         autoescape=True,
         finalize=_finalised,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        auto_reload=False,
     )
     templates.globals |= {"drawing": drawing, "document": document, "number": text.number}
     templates.filters["kind"] = lambda value: type(value).__name__
     return templates
+
+
+@cache
+def _templates() -> Environment:
+    return templates_with()
 
 
 def _finalised(value: Any) -> Any:

@@ -26,7 +26,7 @@ from burnish.redaction import redact
 from burnish.statistics import Interval
 from burnish.training.verdict import BeforeAndAfter
 
-MAX_ARMS = 12  # with a line of their own: page.css has as many styles
+MAX_ARMS = 12  # with a line of their own: look.css has as many styles
 MAX_CHARTS, MAX_MEASURES, MAX_NOTES, MAX_SETTINGS, MAX_FLIPS = 24, 24, 50, 400, 10
 VALUE_LIMIT = 400
 

@@ -1,0 +1,76 @@
+// While <main> has data-live, fetches the page again and changes only what differs. Nodes that
+// stay keep their scroll position, focus and selection. Those with data-keep are left to others.
+const INTERVAL_MS = 2000;
+
+export async function keepUpToDate() {
+  const main = document.querySelector("main");
+  const notice = document.getElementById("connection");
+  let took = 0;
+  while (main.hasAttribute("data-live")) {
+    await new Promise((resolve) => setTimeout(resolve, Math.max(INTERVAL_MS, 4 * took)));
+    if (document.hidden) continue;
+    const started = performance.now();
+    try {
+      await update(main);
+      notice.textContent = "";
+    } catch (error) {
+      const why = error instanceof TypeError ? "The server does not answer." : error.message;
+      notice.textContent = `Not up to date. ${why}`;
+    }
+    took = Math.min(performance.now() - started, 5000);
+  }
+}
+
+export async function problemOf(response) {
+  const body = await response.json().catch(() => null);
+  return body?.error?.message ?? `The server answered with status ${response.status}.`;
+}
+
+async function update(main) {
+  const response = await fetch(main.dataset.live || location.href);
+  if (!response.ok) throw new Error(await problemOf(response));
+  if (response.redirected) throw new Error("Log in again.");
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  main.dispatchEvent(new CustomEvent("fetched", { detail: page }));
+  morph(main, page.querySelector("main"));
+  main.dispatchEvent(new Event("updated"));
+}
+
+function morph(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  if (old.hasAttribute("data-keep") || old.isEqualNode(fresh)) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue; // the reader opens things
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  morphChildren(old, fresh);
+}
+
+// Children are matched by id, or else by their order among those of their kind.
+function morphChildren(old, fresh) {
+  const kindOf = (node) => (node.id ? `#${node.id}` : node.nodeName);
+  const spare = new Map();
+  for (const node of old.childNodes) {
+    if (!spare.has(kindOf(node))) spare.set(kindOf(node), []);
+    spare.get(kindOf(node)).push(node);
+  }
+  const pairs = [...fresh.childNodes].map((node) => [spare.get(kindOf(node))?.shift(), node]);
+  for (const node of [...spare.values()].flat()) node.remove();
+  let next = old.firstChild;
+  for (const [kept, node] of pairs) {
+    if (kept) morph(kept, node);
+    // Moving an element would lose its state, so the white space before it gives way instead.
+    while (kept?.nodeType === Node.ELEMENT_NODE && isBlank(next)) next = next.nextSibling;
+    if (kept === next) next = next.nextSibling;
+    else old.insertBefore(kept ?? node, next);
+  }
+}
+
+function isBlank(node) {
+  return node?.nodeType === Node.TEXT_NODE && !node.data.trim();
+}

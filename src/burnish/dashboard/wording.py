@@ -1,0 +1,47 @@
+"""How a run's status is put into words, on every page alike."""
+
+from datetime import UTC, datetime
+
+from burnish.experiments.reports.document import Tone
+from burnish.experiments.reports.parts import duration, verdict_badge
+from burnish.runs.status import RunStatus
+
+__all__ = ["activity", "ago", "algorithm", "duration", "is_going", "tone", "verdict_badge"]
+
+_ALGORITHMS = {"sft": "SFT", "grpo": "GRPO", "opd": "distillation"}
+_TONES: dict[str, Tone] = {"running": "good", "failed": "bad", "cancelled": "warning"}
+_PHASES = {"loading": "loading the model", "update": "updating", "evaluation": "evaluating"}
+
+
+def is_going(run: RunStatus) -> bool:
+    return run.state in ("queued", "running")
+
+
+def tone(state: str) -> Tone:
+    return _TONES.get(state, "neutral")
+
+
+def algorithm(run: RunStatus) -> str:
+    return _ALGORITHMS.get(run.algorithm or "", run.algorithm or "")
+
+
+def activity(run: RunStatus) -> str:
+    """In one line: why it waits, what it is doing, or why it failed."""
+    if run.state == "failed":
+        return (run.error or "").partition("\n")[0]
+    return run.waiting or _PHASES.get(run.phase or "", run.phase or "")
+
+
+def ago(moment: str | None) -> str:
+    """From a week on, the date."""
+    try:
+        then = datetime.fromisoformat(moment or "").astimezone(UTC)
+    except (ValueError, OverflowError):
+        return ""
+    minutes = int((datetime.now(UTC) - then).total_seconds() // 60)
+    if not -1 <= minutes < 7 * 24 * 60:
+        return f"{then:%Y-%m-%d}"
+    for unit, size in (("d", 24 * 60), ("h", 60), ("min", 1)):
+        if minutes >= size:
+            return f"{minutes // size} {unit} ago"
+    return "just now"

@@ -1,0 +1,51 @@
+"""A real `burnish ui`, and a real Chromium that notes whatever its pages do."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from browser import Visit
+
+_START = "from burnish.dashboard.ui import ui; ui(port=0)"
+
+
+@contextmanager
+def ui(runs_folder, command=(sys.executable, "-c", _START), **variables):
+    """Yields its URL, which has no slash at the end."""
+    environment = os.environ | {"BURNISH_RUNS": str(runs_folder)} | variables
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline()
+            assert "http://" in line, "the dashboard did not start"
+            yield line.split()[-1]
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+@contextmanager
+def opened(browser, url, width=1440, height=900, **options):
+    """The visit's `requests` are those for any other origin."""
+    with browser.new_context(viewport={"width": width, "height": height}, **options) as context:
+        visit = Visit(page := context.new_page())
+
+        def on_request(request):
+            if urlsplit(request.url)[:2] != urlsplit(url)[:2]:
+                visit.requests.append(request.url)
+
+        def on_dialog(dialog):
+            visit.complaints.append(f"dialog: {dialog.message}")
+            dialog.dismiss()
+
+        page.on("request", on_request)
+        page.on("dialog", on_dialog)
+        page.on("console", lambda message: visit.complaints.append(message.text))
+        page.on("pageerror", lambda error: visit.complaints.append(str(error)))
+        page.goto(url)
+        yield visit
