@@ -1,10 +1,17 @@
 """Adds the dashboard's pages to an application."""
 
 from fastapi import FastAPI
+from starlette.responses import HTMLResponse
 
 from burnish.dashboard import assets
+from burnish.dashboard.pages import chat, checkpoints, compare, held_out, log, overview, runs
+from burnish.dashboard.rollouts import routes as rollouts
+from burnish.dashboard.rollouts import routes as rollouts
 from burnish.dashboard.site import Site
 
 
 def add_dashboard(app: FastAPI, site: Site) -> None:
-    app.include_router(assets.router, tags=["dashboard"])
+    app.state.dashboard_site = site
+    modules = (assets, runs, compare, overview, held_out, chat, checkpoints, log)
+    for router in (*(module.router for module in modules), rollouts.routes(site)):
+        app.include_router(router, tags=["dashboard"], default_response_class=HTMLResponse)

@@ -25,7 +25,7 @@ HEADERS = {
 
 
 def render(template: str, viewer: Viewer | None, status: int = 200, **values: Any) -> HTMLResponse:
-    """With `live=True`, the page keeps itself up to date until it is rendered without."""
+    """With `live`, the page keeps itself up to date: from its own address, or from that one."""
     usual = {"viewer": viewer, "status_code": status, "live": False}
     page = _templates().get_template(template).render(usual | values)
     return HTMLResponse(page.encode(errors="replace"), status, HEADERS)
@@ -41,7 +41,7 @@ def explain(request: Request, error: ApiError) -> Response:
 
 @cache
 def _templates() -> Environment:
-    templates = templates_with(PackageLoader(__package__))
+    templates = templates_with(PackageLoader(__package__), has_scripts=True)
     templates.globals |= {"run_url": links.run_url, "url": links.url, "wording": wording}
     templates.globals |= {"whole": text.whole, "counted": text.counted, "clipped": text.clipped}
     return templates

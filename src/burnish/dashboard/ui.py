@@ -23,6 +23,8 @@ from burnish.openai_api.guards import require_loopback_host
 from burnish.runs.folder import runs_root
 from burnish.serving.address import bound
 
+_REFUSALS = {404: "There is no such page.", 405: "This address does not take that method."}
+
 
 def ui(*, port: int = 8100) -> None:
     """Serves the dashboard on this machine until Ctrl-C. Port 0 picks a free one."""
@@ -43,7 +45,9 @@ def local_app() -> FastAPI:
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    add_dashboard(app, LocalSite(pool))
+    site = LocalSite(pool)
+    site.runs()  # so that even the first page finds the ended runs already read
+    add_dashboard(app, site)
     app.add_middleware(_only_for_this_machine)
     for kind in (ApiError, BurnishError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _explained)
@@ -69,7 +73,8 @@ async def _explained(request: Request, error: Exception) -> Response:
         case BurnishError():
             error = ApiError.of(error)
         case HTTPException():
-            error = ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
+            cause = _REFUSALS.get(error.status_code, error.detail)
+            error = ApiError(error.status_code, cause, headers=error.headers)
         case RequestValidationError():
             first = error.errors()[0]
             name = shorten(first["loc"][-1])

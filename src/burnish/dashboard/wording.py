@@ -3,12 +3,13 @@
 from datetime import UTC, datetime
 
 from burnish.experiments.reports.document import Tone
+from burnish.experiments.reports.of_run import ALGORITHMS
 from burnish.experiments.reports.parts import duration, verdict_badge
 from burnish.runs.status import RunStatus
+from burnish.training.progress import size
 
-__all__ = ["activity", "ago", "algorithm", "duration", "is_going", "tone", "verdict_badge"]
+__all__ = ["activity", "ago", "algorithm", "duration", "is_going", "size", "tone", "verdict_badge"]
 
-_ALGORITHMS = {"sft": "SFT", "grpo": "GRPO", "opd": "distillation"}
 _TONES: dict[str, Tone] = {"running": "good", "failed": "bad", "cancelled": "warning"}
 _PHASES = {"loading": "loading the model", "update": "updating", "evaluation": "evaluating"}
 
@@ -22,7 +23,7 @@ def tone(state: str) -> Tone:
 
 
 def algorithm(run: RunStatus) -> str:
-    return _ALGORITHMS.get(run.algorithm or "", run.algorithm or "")
+    return ALGORITHMS.get(run.algorithm or "", run.algorithm or "")
 
 
 def activity(run: RunStatus) -> str:
@@ -41,7 +42,7 @@ def ago(moment: str | None) -> str:
     minutes = int((datetime.now(UTC) - then).total_seconds() // 60)
     if not -1 <= minutes < 7 * 24 * 60:
         return f"{then:%Y-%m-%d}"
-    for unit, size in (("d", 24 * 60), ("h", 60), ("min", 1)):
-        if minutes >= size:
-            return f"{minutes // size} {unit} ago"
+    for unit, length in (("d", 24 * 60), ("h", 60), ("min", 1)):
+        if minutes >= length:
+            return f"{minutes // length} {unit} ago"
     return "just now"

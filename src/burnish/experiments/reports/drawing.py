@@ -92,6 +92,12 @@ def columns(curves: Sequence[Curve]) -> int:
     return 2 if len(curves) in (1, 2, 4) else 3
 
 
+def readings(line: Line) -> str:
+    """Each point's step and value, for a script that shows them under the pointer."""
+    pairs = zip(line.series.steps.tolist(), line.series.values.tolist(), strict=True)
+    return " ".join(f"{step:.0f}:{value:.4g}" for step, value in pairs)
+
+
 def whisker(cell: Whisker) -> tuple[float, float, float]:
     """The places of its low end, its value and its high end. Zero is in the middle."""
     axis = Axis(-(cell.reach or 1), cell.reach or 1, ())
@@ -108,7 +114,7 @@ def _stroke(line: Line, x: Axis, y: Axis) -> Stroke:
         return round(100 - y.place(value), 1)
 
     def points(steps: Numbers, values: Numbers) -> str:
-        pairs = zip(steps, values, strict=True)
+        pairs = zip(steps.tolist(), values.tolist(), strict=True)
         return " ".join(f"{x.place(step):g},{down(value):g}" for step, value in pairs)
 
     def dot(index: int) -> Dot:

@@ -1,6 +1,7 @@
 """What the report of a run says, whether it is going, has failed or is done."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from burnish.config.schema import Config
@@ -28,7 +29,7 @@ from burnish.runs.folder import Record, RunFolder
 from burnish.runs.status import RunStatus, status_of
 from burnish.training.progress import size
 
-_ALGORITHMS = {"sft": "SFT", "grpo": "GRPO", "opd": "distillation"}
+ALGORITHMS = {"sft": "SFT", "grpo": "GRPO", "opd": "distillation"}
 _STATES = {
     "queued": Badge("No verdict yet: the run is waiting to start", "neutral"),
     "running": Badge("No verdict yet: the run is going", "neutral"),
@@ -39,9 +40,16 @@ _STATES = {
 
 
 def run_report(run: RunFolder) -> Report:
-    try:
+    with reading(run):
         return _report(run)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+
+
+@contextmanager
+def reading(run: RunFolder) -> Iterator[None]:
+    """Records of the wrong shape raise `InputError`, wherever they are first used."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(
             "The run's records are damaged.",
             where=str(run.path),
@@ -64,8 +72,8 @@ def _report(run: RunFolder) -> Report:
         "Before and after": [of_verdict.examples(standing.verdict)] if standing else [],
         "Flipped tasks": list(of_verdict.flips(standing)) if standing else [],
         "Audit": list(of_verdict.audit_blocks(standing)) if standing else [],
-        "Time and throughput": [_time(status, history, effort), _attempts(run.events())],
-        "Settings": [*_settings(manifest), _amendments(run.events()), _origins(manifest, status)],
+        "Time and throughput": time_blocks(run, status, history),
+        "Settings": settings_blocks(run, status),
     }
     results = list(of_verdict.results(run.name, standing)) if standing else []
     results += [Result(run.name, f"effort/{name}", seeds=1, value=effort[name]) for name in effort]
@@ -73,22 +81,33 @@ def _report(run: RunFolder) -> Report:
         kind="run",
         title=as_name(run.name),
         about=_about(config, status),
-        headline=(
-            of_verdict.headline(standing.verdict)
-            if standing and is_final
-            else _STATES[status.state]
-        ),
+        headline=headline(status, standing),
         summary=list(of_verdict.summary(standing)) if standing else [],
         sections=sections(blocks),
         results=results,
     )
 
 
+def headline(status: RunStatus, standing: Standing | None) -> Badge:
+    if standing and standing.is_final:
+        return of_verdict.headline(standing.verdict)
+    return _STATES[status.state]
+
+
+def time_blocks(run: RunFolder, status: RunStatus, history: History) -> list[Block]:
+    return [_time(status, history, _effort(history)), _attempts(run.events())]
+
+
+def settings_blocks(run: RunFolder, status: RunStatus) -> list[Block]:
+    manifest = run.manifest()
+    return [*_settings(manifest), _amendments(run.events()), _origins(manifest, status)]
+
+
 def _about(config: Config, status: RunStatus) -> list[str]:
     environments = ", ".join(name or one.id for name, one in config.members.items())
     return [
         as_name(config.model),
-        f"{_ALGORITHMS[config.algorithm]} on {as_name(environments)}",
+        f"{ALGORITHMS[config.algorithm]} on {as_name(environments)}",
         f"step {status.step:,} of {whole(status.steps)}",
         f"seed {config.seed}",
     ]

@@ -34,7 +34,7 @@ def as_html(report: document.Report) -> str:
     )
 
 
-def templates_with(*more: BaseLoader) -> Environment:
+def templates_with(*more: BaseLoader, has_scripts: bool = False) -> Environment:
     """Other templates can import the macros of these, and their text is as safe."""
     templates = Environment(
         loader=ChoiceLoader([*more, PackageLoader(__package__)]),
@@ -46,6 +46,7 @@ def templates_with(*more: BaseLoader) -> Environment:
         auto_reload=False,
     )
     templates.globals |= {"drawing": drawing, "document": document, "number": text.number}
+    templates.globals["has_scripts"] = has_scripts
     templates.filters["kind"] = lambda value: type(value).__name__
     return templates
 
