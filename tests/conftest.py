@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 # On tiny models, waking a second thread takes longer than the work. See `two_threads`.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["BURNISH_SERVER"] = "local"  # whoever runs the tests may be logged in to their team's
 
 
 @pytest.hookimpl(wrapper=True)

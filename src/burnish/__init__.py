@@ -26,8 +26,24 @@ if TYPE_CHECKING:
     from burnish.api.screening import screen
     from burnish.api.serving import serve
     from burnish.api.sweeping import sweep
+    from burnish.api.team import (
+        cancel_job,
+        create_key,
+        deploy,
+        list_deployments,
+        list_environments,
+        list_jobs,
+        list_keys,
+        login,
+        logout,
+        pull_environment,
+        push_environment,
+        revoke_key,
+        undeploy,
+    )
     from burnish.api.training import train
     from burnish.checker.findings import CheckReport, Finding
+    from burnish.dashboard.ui import ui
     from burnish.envs.agents.endpoint import Endpoint, open_endpoint
     from burnish.envs.data.dataset import read_tasks
     from burnish.envs.rewards.judge import judge
@@ -39,6 +55,7 @@ if TYPE_CHECKING:
     from burnish.experiments.evaluation.result import Evaluation
     from burnish.experiments.sweeps.status import SweepStatus
     from burnish.runs.status import RunStatus
+    from burnish.server.running import run_server
     from burnish.training.preview import Preview
     from burnish.training.verdict import Verdict
 
@@ -65,23 +82,38 @@ __all__ = [
     "Task",
     "ToolCall",
     "Verdict",
+    "cancel_job",
     "chat",
     "check_environment",
     "compare",
+    "create_key",
+    "deploy",
     "evaluate",
     "export",
     "judge",
+    "list_deployments",
+    "list_environments",
+    "list_jobs",
+    "list_keys",
     "list_runs",
+    "login",
+    "logout",
     "math_answer",
     "open_endpoint",
     "open_sandbox",
     "predict",
+    "pull_environment",
+    "push_environment",
     "read_tasks",
+    "revoke_key",
+    "run_server",
     "screen",
     "serve",
     "setup_environment",
     "sweep",
     "train",
+    "ui",
+    "undeploy",
     "use_tools",
     "weighted",
 ]
@@ -119,6 +151,13 @@ _MODULES = {
     "serve": "api.serving",
     "train": "api.training",
     "weighted": "envs.rewards.weighted",
+    "ui": "dashboard.ui",
+    "run_server": "server.running",
+    **dict.fromkeys(("login", "logout", "create_key", "list_keys", "revoke_key"), "api.team"),
+    **dict.fromkeys(("push_environment", "list_environments", "pull_environment"), "api.team"),
+    **dict.fromkeys(
+        ("list_jobs", "cancel_job", "deploy", "undeploy", "list_deployments"), "api.team"
+    ),
 }
 
 

@@ -5,9 +5,20 @@ import shutil
 import sys
 from pathlib import Path
 
+_as_told: list[str] = []
+
 
 def command(*arguments: object) -> str:
-    return shlex.join([*_executable(), *map(str, arguments)])
+    return shlex.join([*(_as_told or _executable()), *map(str, arguments)])
+
+
+def hint_for_another_machine() -> None:
+    """A server's job speaks to someone whose Burnish is elsewhere."""
+    _as_told[:] = ["burnish"]
+
+
+def hint_with(option: str) -> None:
+    _as_told[:] = [*_executable(), option]
 
 
 def from_here(path: Path) -> Path:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from burnish.api.trained import Trained, check_temperature
 from burnish.blocking import interruptible, run_blocking
+from burnish.client.login import holding
 from burnish.envs.episode import Question
 from burnish.errors import InputError, Unscored
 from burnish.messages import tidy_messages
@@ -22,6 +23,9 @@ class Chat:
 
     def __init__(self, player: "Player", system: str | None) -> None:
         self._player = player
+        self._begin(system)
+
+    def _begin(self, system: str | None) -> None:
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.messages = list(self._opening)
 
@@ -82,6 +86,10 @@ def chat(
         max_tokens: The longest reply. By default 256, or the run's limit if that is higher.
     """
     check_temperature(temperature)
+    if login := holding(run):
+        from burnish.api.remote.chatting import ServerChat
+
+        return ServerChat(login, str(run), system, temperature, max_tokens)
     trained = Trained.find(run)
     player = run_blocking(_load(trained, temperature, trained.longest_reply(max_tokens)))
     return Chat(player, trained.system if system is None else system)

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from burnish.blocking import run_blocking
+from burnish.client.login import current, holding
 from burnish.display.evaluation import show_evaluation
 from burnish.display.progress import showing_progress
 from burnish.errors import InputError
 from burnish.experiments.evaluation import session
 from burnish.experiments.evaluation.request import Request
 from burnish.experiments.evaluation.result import EvaluatedShard, Evaluation
-from burnish.experiments.evaluation.subject import Target, of_environment, of_target
+from burnish.experiments.evaluation.subject import Target, is_config, of_environment, of_target
 from burnish.redaction import protect
 
 PathLike = str | os.PathLike[str]
@@ -102,14 +103,21 @@ def carry_out(
     progress: TextIO | None,
 ) -> Evaluation | EvaluatedShard:
     settings = {f"environment.params.{name}": one for name, one in params.items()} | {**overrides}
+    if (target is None) == (environment is None):
+        mend = "To score a run on another environment, pass it as `model`."
+        raise InputError("evaluate() takes either a target or an environment.", mend=mend)
+    is_run = not (target is None or isinstance(target, Mapping) or is_config(target))
+    if login := holding(target) if is_run else current():
+        from burnish.api.remote.results import evaluate as evaluate_there
+
+        id_ = None if environment is None else os.fspath(environment)
+        with showing_progress(progress) as say:
+            return evaluate_there(login, target, id_, (params, overrides), request, say)
     with _naming_options(overrides):
-        if target is not None and environment is None:
-            subject = of_target(target, settings, request)
-        elif environment is not None and target is None:
-            subject = of_environment(environment, settings, request)
+        if target is None:
+            subject = of_environment(environment or "", settings, request)
         else:
-            mend = "To score a run on another environment, pass it as `model`."
-            raise InputError("evaluate() takes either a target or an environment.", mend=mend)
+            subject = of_target(target, settings, request)
         with subject.source.locating_errors(), showing_progress(progress) as say:
             protect(subject.config().secrets)
             return run_blocking(session.carry_out(subject, request, say))

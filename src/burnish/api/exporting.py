@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 
 from burnish.api.trained import Trained
 from burnish.blocking import interruptible
+from burnish.client.login import Login, holding
 from burnish.display.progress import showing_progress
 from burnish.errors import InputError, shorten, suggest
 from burnish.exporting.card import CARD_FILE, Card
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
     from burnish.exporting.gguf_file import GgufModel
     from burnish.model.source import ModelSource
 
+Place = str | os.PathLike[str]
+
 _NOTABLE_ROUNDING = 0.01
 
 
 def export(
-    run: str | os.PathLike[str],
-    to: str | os.PathLike[str],
+    run: Place,
+    to: Place,
     *,
     format: Format = "peft",
     dtype: Dtype | None = None,
@@ -52,25 +55,59 @@ def export(
         quiet: Print no progress.
     """
     _check_options(format, dtype, upload, public)
-    trained, path = Trained.find(run), checked_destination(to)
     repository = None if upload is None else Repository(upload, public)
-    source = trained.unchanged_source()
-    if repository:
-        if format == "peft" and not source.commit:
-            raise InputError(
-                "The adapter's base is a local folder, whose path would be uploaded with it.",
-                where=source.id,
-                mend="Upload it with --format merged, or train on the base model's Hub id.",
-            )
-        repository.check()
     with showing_progress(None if quiet else sys.stderr) as say:
-        with interruptible():
-            exporter = _Exporter(trained, source, say)
-        result = exporter.write(path, format, None if format == "peft" else dtype or "float32")
+        if login := holding(run):
+            result = _fetched(login, str(run), to, format, dtype, repository, say)
+        else:
+            result = _made(run, to, format, dtype, repository, say)
         if repository:
             say(f"Uploading to {upload}, which is {'public' if public else 'private'}…")
-            result.url = repository.upload(path)
+            result.url = repository.upload(result.path)
     return result
+
+
+def _made(
+    run: Place, to: Place, format: Format, dtype: Dtype | None, hub: Repository | None, say: Say
+) -> Export:
+    _check_packages(format)
+    trained, path = Trained.find(run), checked_destination(to)
+    source = trained.unchanged_source()
+    if hub:
+        _check_upload(hub, format, None if source.commit else source.id)
+    with interruptible():
+        exporter = _Exporter(trained, source, say)
+    return exporter.write(path, format, None if format == "peft" else dtype or "float32")
+
+
+def _fetched(
+    login: Login,
+    run: str,
+    to: Place,
+    format: Format,
+    dtype: Dtype | None,
+    hub: Repository | None,
+    say: Say,
+) -> Export:
+    """An upload then starts from here, with this user's token."""
+    from burnish.api.remote.results import export as export_there
+    from burnish.api.runs import Run
+
+    path = checked_destination(to)
+    if hub:
+        model = Run(run.partition("/")[0]).status().model or ""
+        _check_upload(hub, format, model if model.startswith("/") else None)
+    return export_there(login, run, path, format, dtype, say)
+
+
+def _check_upload(hub: Repository, format: Format, base_folder: str | None) -> None:
+    if format == "peft" and base_folder:
+        raise InputError(
+            "The adapter's base is a local folder, whose path would be uploaded with it.",
+            where=base_folder,
+            mend="Upload it with --format merged, or train on the base model's Hub id.",
+        )
+    hub.check()
 
 
 def _check_options(format: str, dtype: str | None, upload: str | None, public: bool) -> None:
@@ -85,6 +122,9 @@ def _check_options(format: str, dtype: str | None, upload: str | None, public: b
         raise InputError(
             "--public would be ignored.", mend="Remove it, or add --upload OWNER/NAME."
         )
+
+
+def _check_packages(format: Format) -> None:
     if format == "gguf":
         try:
             importlib.import_module("gguf")

@@ -22,10 +22,16 @@ if TYPE_CHECKING:
     from burnish.training.plan import Plan
 
 
+async def check_new(source: ConfigSource, run: RunFolder, skip_check: bool, say: Say) -> None:
+    async with AsyncExitStack() as stack:
+        job = await _opened(stack, source, run, say)
+        if not skip_check:
+            await check_before_training(job, say)
+
+
 async def preview_new(source: ConfigSource, run: RunFolder, skip_check: bool, say: Say) -> Preview:
     async with AsyncExitStack() as stack:
-        with interruptible():
-            job = await stack.enter_async_context(Job.new(source, run, say))
+        job = await _opened(stack, source, run, say)
         turns = 1 if skip_check else await check_before_training(job, say)
         plan, warnings = await _plan(job, turns, Position(), say)
         return _preview(plan, warnings)
@@ -55,8 +61,7 @@ async def create(
         say(line)
 
     async with AsyncExitStack() as stack:
-        with interruptible():
-            job = await stack.enter_async_context(Job.new(source, run, say))
+        job = await _opened(stack, source, run, say)
         turns = 1 if skip_check else await check_before_training(job, say_and_keep)
         launcher.warm_up()
         plan, warnings = await _plan(job, turns, Position(), say)
@@ -76,6 +81,11 @@ async def create(
     for line in said if claim else ():
         run.log(line)
     return claim
+
+
+async def _opened(stack: AsyncExitStack, source: ConfigSource, run: RunFolder, say: Say) -> Job:
+    with interruptible():
+        return await stack.enter_async_context(Job.new(source, run, say))
 
 
 async def _plan(job: Job, turns: int, start: Position, say: Say) -> tuple["Plan", list[str]]:

@@ -21,15 +21,13 @@ class WrittenReport(BaseModel):
     bytes: int
 
 
-def check_destination(to: str | os.PathLike[str]) -> None:
+def checked_destination(to: str | os.PathLike[str]) -> Destination:
     """Raises `InputError` if no report could be written there."""
-    Destination.checked(to)
+    return Destination.checked(to)
 
 
-def write_comparison(comparison: "Comparison", to: str | os.PathLike[str]) -> Path:
-    destination = Destination.checked(to)
+def write_comparison(comparison: "Comparison", destination: Destination) -> None:
     destination.write(comparison_report(comparison))
-    return destination.path
 
 
 def write_run(run: RunFolder, to: str | os.PathLike[str] | None) -> WrittenReport:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from pydantic import BaseModel
 
+from burnish.client.login import current, holding
 from burnish.display.text import write
 from burnish.errors import InputError
 from burnish.invocation import command
@@ -40,6 +41,10 @@ class SavedCheckpoint(BaseModel):
 
 def list_runs() -> list[RunStatus]:
     """The runs in the runs folder, oldest first. An unreadable one is failed, and says why."""
+    if login := current():
+        from burnish.api.remote.runs import list_runs as list_there
+
+        return list_there(login)
     found, runs = [], all_runs()
     news = refresh_all(runs)
     for run in runs:
@@ -55,6 +60,13 @@ def list_runs() -> list[RunStatus]:
 
 class Run:
     """A run that exists, by its name or its folder. Raises `InputError` if there is none."""
+
+    def __new__(cls, run: str | os.PathLike[str] = "") -> "Run":
+        if cls is Run and holding(run):
+            from burnish.api.remote.runs import ServerRun
+
+            return super().__new__(ServerRun)
+        return super().__new__(cls)
 
     def __init__(self, run: str | os.PathLike[str]) -> None:
         self._run = RunFolder(find_run(os.fspath(run)).path.absolute())  # whatever %cd follows
@@ -121,7 +133,7 @@ class Run:
         """As `train` would with the run's own config, which it does not need."""
         from burnish.display.reports import show
 
-        result = resume(self._run, detach, launch, None if quiet else sys.stdout)
+        result = self._resume(detach, launch, None if quiet else sys.stdout)
         if not quiet:
             show(result, sys.stdout)
         return result
@@ -137,6 +149,9 @@ class Run:
             with claim:
                 tracker.stop_strays()
                 run.delete()
+
+    def _resume(self, detach: bool, launch: bool, progress_to: TextIO | None) -> "Result":
+        return resume(self._run, detach, launch, progress_to)
 
     def _catch_up(self) -> None:
         if (news := Tracker(self._run).refresh()) and news.problem:

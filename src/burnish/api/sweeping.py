@@ -4,17 +4,25 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TextIO
 
 from burnish.api.checking import check_before_training
+from burnish.api.preparing import check_new
 from burnish.api.sweep_launching import cancel_sweep, launch_sweep
+from burnish.blocking import run_blocking
+from burnish.client.login import current
 from burnish.display.progress import showing_progress
 from burnish.display.sweeps import show_sweep
 from burnish.errors import InputError
 from burnish.experiments.sweeps.file import SweepFile
+from burnish.experiments.sweeps.freezing import asked_of_the_environment
+from burnish.experiments.sweeps.jobs import blaming_arm, jobs_of, pick
 from burnish.experiments.sweeps.status import SweepStatus
+from burnish.experiments.sweeps.stored import StoredSweep
 from burnish.experiments.sweeps.study import Study
 from burnish.invocation import command
+from burnish.training.progress import Say
 
 
 def sweep(
@@ -88,12 +96,26 @@ def carry_out(
     file: str | os.PathLike[str], options: Options, progress_to: TextIO | None
 ) -> SweepStatus:
     options.check()
-    if options.cancel:
-        return cancel_sweep(file)
     with showing_progress(progress_to) as say:
+        if login := current():
+            from burnish.api.remote.sweeping import sweep as sweep_there
+
+            return sweep_there(login, file, options, say)
+        if options.cancel:
+            return cancel_sweep(file)
         study = Study(SweepFile.read(file), options.only, options.concurrency, say)
         is_skipped = options.skip_check or study.file.outline.skip_check
         check = None if is_skipped else check_before_training
         if not options.launch:
             return study.plan(check)
         return launch_sweep(study, check, options.detach, say)
+
+
+def check_ahead(path: Path, only: list[str] | None, say: Say) -> None:
+    """Raises what can be known of its new jobs' environments without a model."""
+    jobs = jobs_of(file := SweepFile.read(path))
+    sweep, picked = StoredSweep.named(file.name), jobs if only is None else pick(jobs, only)
+    new = (job for job in picked if not sweep.frozen(job.name))
+    for job in {asked_of_the_environment(job.config): job for job in new}.values():
+        with blaming_arm(file, job.arm, job.source):
+            run_blocking(check_new(job.source, sweep.run(job.name), file.outline.skip_check, say))

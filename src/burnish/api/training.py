@@ -8,8 +8,9 @@ from typing import Any, Literal, TextIO, overload
 
 from burnish.api.checking import ConfigLike
 from burnish.api.launching import Launching, stored_verdict
-from burnish.api.preparing import create, preview_frozen, preview_new
+from burnish.api.preparing import check_new, create, preview_frozen, preview_new
 from burnish.blocking import run_blocking
+from burnish.client.login import current
 from burnish.config.schema import section_of
 from burnish.config.source import ConfigSource
 from burnish.display.progress import showing_progress
@@ -17,6 +18,7 @@ from burnish.display.reports import show
 from burnish.envs.frozen.freezing import edited_sources
 from burnish.envs.frozen.members import place_of
 from burnish.envs.mixture import locate_members, named
+from burnish.envs.published import published_name
 from burnish.errors import InputError, shorten
 from burnish.invocation import command, from_here
 from burnish.launch.earlier import edited_files, ended_empty, frozen_environments, source_of
@@ -134,23 +136,55 @@ def carry_out(
         raise InputError("A dry run launches nothing.", mend="Choose one.")
     source = ConfigSource.read(config, overrides)
     with source.locating_errors(), showing_progress(progress_to) as say:
+        name = _default_name(source) if name is None else name
+        if login := current():
+            from burnish.api.remote.training import train as train_there
+
+            return train_there(login, source, RunFolder.named(name).name, options, say)
         request = _Request(source, name, options, say)
         return request.preview() if options.dry_run else request.train()
+
+
+def check_ahead(config: Path, name: str, skip_check: bool, say: Say) -> Verdict | None:
+    """Raises what can be known without the model. Gives the verdict if no work is left."""
+    source = ConfigSource.read(config, {})
+    with source.locating_errors():
+        return _Request(source, name, Options(False, False, skip_check), say).check_ahead()
+
+
+def _default_name(source: ConfigSource) -> str:
+    if source.path:
+        return source.path.stem
+    config = source.load()
+    names = (
+        name or published_name(one.id) or locate_members(config, source.folder)[name].name
+        for name, one in config.members.items()
+    )
+    return "+".join(names)[:100]
 
 
 class _Request:
     """Decides what a config means for whatever already has its name."""
 
-    def __init__(self, source: ConfigSource, name: str | None, options: Options, say: Say) -> None:
+    def __init__(self, source: ConfigSource, name: str, options: Options, say: Say) -> None:
         self._source, self._options, self._say = source, options, say
         self._config = source.load()
-        self._run = RunFolder.named(self._default_name() if name is None else name)
+        self._run = RunFolder.named(name)
         self._run.check_not_foreign()
         self._may_start = options.launch or not self._config.launcher.is_remote
 
     def preview(self) -> Preview:
         Tracker(self._run, self._say).refresh()
         return with_its_job(self._config, self._preview)
+
+    def check_ahead(self) -> Verdict | None:
+        if self._is_new():
+            run_blocking(check_new(self._source, self._run, self._options.skip_check, self._say))
+            return None
+        self._amended()
+        self._edits()
+        result = self.train() if self._finished() else None
+        return result if isinstance(result, Verdict) else None
 
     def _preview(self) -> Preview:
         run, say = self._run, self._say
@@ -199,12 +233,6 @@ class _Request:
                 mend=f"Wait for it, or stop it first: {command('runs', 'cancel', run.name)}",
             )
         return launching.attach()
-
-    def _default_name(self) -> str:
-        if self._source.path:
-            return self._source.path.stem
-        specs = locate_members(self._config, self._source.folder)
-        return "+".join(name or spec.name for name, spec in specs.items())[:100]
 
     def _is_new(self) -> bool:
         run = self._run

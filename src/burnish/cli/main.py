@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from burnish.cli import comparison, env, evaluation, results, runs, serve, sweeps
+from burnish.cli import comparison, env, evaluation, results, runs, serve, sweeps, team
 from burnish.cli.output import (
     RESUMABLE,
     DetachFlag,
@@ -19,6 +19,7 @@ from burnish.cli.output import (
     report,
     reporting_errors,
 )
+from burnish.invocation import hint_with
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(env.app, name="env")
@@ -28,6 +29,7 @@ app.add_typer(sweeps.app)
 app.add_typer(comparison.app)
 app.add_typer(results.app)
 app.add_typer(serve.app)
+app.add_typer(team.app)
 
 
 def _show_version(wanted: bool) -> None:
@@ -43,8 +45,16 @@ def burnish(
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
+    local: Annotated[
+        bool, typer.Option("--local", help="Work on this machine, though you are logged in.")
+    ] = False,
 ) -> None:
     """Teach an open language model a task with LoRA, and find out whether it worked."""
+    if local:
+        from burnish.client.login import LOCAL, SERVER_VARIABLE
+
+        os.environ[SERVER_VARIABLE] = LOCAL
+        hint_with("--local")
 
 
 @app.command()

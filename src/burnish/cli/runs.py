@@ -29,8 +29,9 @@ RunName = Annotated[str, typer.Argument(help="A run's name or folder.")]
 
 @app.command("list")
 def list_(as_json: JsonFlag = False) -> None:
-    """List the runs in $BURNISH_RUNS, or ./runs."""
+    """List the runs in $BURNISH_RUNS, or ./runs; or on the team server."""
     from burnish.api.runs import list_runs
+    from burnish.client.login import current
     from burnish.display.runs import run_table
     from burnish.runs.folder import runs_root
 
@@ -39,7 +40,8 @@ def list_(as_json: JsonFlag = False) -> None:
         if as_json:
             print_json_list(runs)
         else:
-            _print(run_table(runs) if runs else [f"There are no runs in {runs_root()}."])
+            place = f"on {login.url}" if (login := current()) else f"in {runs_root()}"
+            _print(run_table(runs) if runs else [f"There are no runs {place}."])
 
 
 @app.command()
@@ -149,11 +151,10 @@ def resume(
     run: RunName, detach: DetachFlag = False, launch: LaunchFlag = False, as_json: JsonFlag = False
 ) -> None:
     """Go on with a run, from its own frozen copy of the config and the environment."""
-    from burnish.api import runs
-    from burnish.runs.reference import find_run
+    from burnish.api.runs import Run
 
     with reporting_errors(RESUMABLE):
-        report(runs.resume(find_run(run), detach, launch, progress_stream(as_json)), as_json)
+        report(Run(run)._resume(detach, launch, progress_stream(as_json)), as_json)
 
 
 @app.command()

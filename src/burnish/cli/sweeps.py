@@ -44,5 +44,5 @@ def sweep(
             print_json(status)
         else:
             show_sweep(status, options.flags(), sys.stdout)
-    if launch and status.state != "done" and not (detach and status.state == "running"):
+    if launch and status.state != "done" and not (detach and status.state in ("queued", "running")):
         raise typer.Exit(1)

@@ -235,6 +235,17 @@ class Config(Section):
         return [TEACHER_KEY, SAMPLER_KEY, *listed]
 
     @property
+    def needed_variables(self) -> list[str]:
+        """Those that a run on another's machine must be given, where they are set."""
+        listed = [name for one in self.every_member.values() for name in one.secrets]
+        return [
+            *listed,
+            *[TEACHER_KEY] * bool(self.train.teacher_url),
+            *[SAMPLER_KEY] * bool(self.sampler and self.sampler.url),
+            *["WANDB_API_KEY"] * bool(self.wandb),
+        ]
+
+    @property
     def learns_from_reward(self) -> bool:
         return self.algorithm == "grpo" or self.train.reward_weight > 0
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from burnish.display import scores
+from burnish.display.runs import page_of
 from burnish.display.text import Line, print_lines
 from burnish.errors import shorten
 from burnish.invocation import command, from_here
@@ -34,7 +35,9 @@ def show(result: Verdict | Preview | RunStatus, stream: TextIO) -> None:
 def _detached(status: RunStatus) -> Iterator[Line]:
     yield [(f"The run {status.name!r} is {status.state}.", "bold")]
     if status.state != "done":
-        run = reference_to(status.path)
+        run = status.name if status.server else reference_to(status.path)
+        if status.server:
+            yield [(f"watch    {page_of(status.server, status.name)}", "")]
         if status.job:
             yield [(f"job      {status.job}, on {status.launcher}", "")]
         yield [(f"follow   {command('runs', 'log', run, '--follow')}", "")]
@@ -99,6 +102,12 @@ def _verdict(verdict: Verdict) -> Iterator[Line]:
     yield from scores.audit_lines(verdict.audit)
     yield from ([(f"warning: {warning}", "yellow")] for warning in verdict.warnings)
     yield []
+    if verdict.server:
+        yield [(f"see it   {page_of(verdict.server, verdict.name)}", "")]
+        yield [(f"try it   {command('chat', verdict.name)}", "")]
+        yield [(f"serve it {command('deploy', verdict.name)}", "")]
+        yield [(f"fetch it {command('export', verdict.name, '--to', verdict.name)}", "")]
+        return
     yield [(f"adapter  {from_here(verdict.adapter)}", "")]
     yield [(f"try it   {command('chat', reference_to(verdict.adapter.parent))}", "")]
 

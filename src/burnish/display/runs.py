@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from burnish.config.launcher import PLATFORMS
 from burnish.display.text import table
@@ -17,11 +18,27 @@ if TYPE_CHECKING:
 
 
 def run_table(runs: Sequence[RunStatus]) -> list[str]:
+    header = ["name", "owner", "state", "step", "algorithm", "time", "result"]
     rows = [
-        (one.name, one.state, _steps(one), one.algorithm or "", clock(one.seconds), _result(one))
+        [
+            one.name,
+            one.owner or "",
+            one.state,
+            _steps(one),
+            one.algorithm or "",
+            clock(one.seconds),
+            _result(one),
+        ]
         for one in runs
     ]
-    return table(("name", "state", "step", "algorithm", "time", "result"), rows)
+    if not any(one.server for one in runs):
+        for row in (header, *rows):
+            del row[1]
+    return table(header, rows)
+
+
+def page_of(server: str, run: str) -> str:
+    return f"{server}/runs/{quote(run, safe='')}"
 
 
 def checkpoint_table(checkpoints: Sequence["SavedCheckpoint"]) -> list[str]:
@@ -38,8 +55,10 @@ def checkpoint_table(checkpoints: Sequence["SavedCheckpoint"]) -> list[str]:
 
 
 def status_lines(status: RunStatus) -> Iterator[str]:
+    page = status.server and page_of(status.server, status.name)
     fields = {
-        "run": f"{status.name}, in {from_here(status.path)}",
+        "run": f"{status.name}, " + (f"at {page}" if page else f"in {from_here(status.path)}"),
+        "owner": status.owner,
         "state": status.state + (f" ({status.phase})" if status.phase else ""),
         "job": status.job and f"{status.job}, on {status.launcher}",
         "waiting": status.waiting,
@@ -112,7 +131,7 @@ def _hardware(hardware: dict[str, Any], usage: dict[str, Any]) -> str:
 
 
 def _next(status: RunStatus) -> str:
-    run = reference_to(status.path)
+    run = status.name if status.server else reference_to(status.path)
     if status.state == "done":
         return command("chat", run)
     if status.state in ("failed", "cancelled"):

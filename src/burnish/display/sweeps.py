@@ -122,9 +122,11 @@ def _result(job: JobStatus) -> str:
 
 def _hints(status: SweepStatus, flags: Sequence[str], failed: JobStatus | None) -> Iterator[str]:
     hints, file = {}, from_here(status.file)
-    if failed and failed.path.exists():
+    if failed and status.server:
+        hints["Its log"] = command("runs", "log", failed.name)
+    elif failed and failed.path.exists():
         hints["Its log"] = command("runs", "log", reference_to(failed.path))
-    if status.state == "running":
+    if status.state in ("queued", "running"):
         hints["Follow it"] = command("sweep", file, *flags, "--launch")
         hints["Stop it"] = command("sweep", file, "--cancel")
     elif status.state != "done":

@@ -14,6 +14,7 @@ from burnish.envs.foreign import reasoning_gym
 from burnish.envs.foreign.verifiers import sources as verifiers
 from burnish.envs.git_address import git_address
 from burnish.envs.loader import HARBOR, Kind, Spec
+from burnish.envs.published import TEAM, published_place
 from burnish.envs.user_code import CODE_FILE
 from burnish.errors import InputError, suggest
 
@@ -24,7 +25,7 @@ def locate(id_: str, params: Mapping[str, Any], root: Path, commit: str | None =
     def spec(kind: Kind, target: str | Path, name: str, commit: str | None = None) -> Spec:
         return Spec(kind, str(target), dict(params), commit, _run_name(name))
 
-    path = root / os.path.expanduser(id_)  # noqa: PTH111 (it leaves an unknown ~user alone)
+    path = _place(id_, root)
     if _exists(path):
         return spec(*_code_or_data(path), _name_of(path.resolve(), path.is_dir()))
     if id_ in BUILT_IN:
@@ -55,7 +56,7 @@ def locate(id_: str, params: Mapping[str, Any], root: Path, commit: str | None =
 
 def _harbor_tasks(place: str, root: Path, commit: str | None) -> tuple[Path, str, str | None]:
     """(their folder, its name, its commit)"""
-    path = (root / os.path.expanduser(place)).absolute()  # noqa: PTH111
+    path = _place(place, root).absolute()
     if not _exists(path) and (address := git_address(place)):
         snapshot, commit = git.snapshot(address, commit)
         path, named = git.place_in(snapshot, address), Path(address.repository_name, address.path)
@@ -64,6 +65,11 @@ def _harbor_tasks(place: str, root: Path, commit: str | None) -> tuple[Path, str
     if not os.path.isdir(path):  # noqa: PTH112
         raise missing_file(path, "folder of Harbor tasks", key="environment.id")
     return path, named.name, commit
+
+
+def _place(id_: str, root: Path) -> Path:
+    path = root / os.path.expanduser(id_)  # noqa: PTH111 (it leaves an unknown ~user alone)
+    return published_place(id_, root) if id_.startswith(TEAM) and not _exists(path) else path
 
 
 def _exists(path: Path) -> bool:

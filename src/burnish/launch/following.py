@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from burnish.launch.tracking import Tracker
 from burnish.redaction import redact
@@ -19,13 +20,7 @@ class LogReader:
         self._offset = 0
 
     def new_lines(self) -> list[str]:
-        data = b""
-        with suppress(OSError), (self._run.path / LOG_FILE).open("rb") as file:
-            file.seek(self._offset)
-            data = file.read()
-        whole = data[: data.rfind(b"\n") + 1]
-        self._offset += len(whole)
-        text = whole.decode(errors="replace")
+        text, self._offset = read_lines(self._run.path / LOG_FILE, self._offset)
         if self._without_error and "error: " in text and (error := state_of(self._run)[1]):
             text = text.replace(redact(f"error: {error}\n"), "")
         return text.split("\n")[:-1]
@@ -35,6 +30,18 @@ class LogReader:
             yield from self.new_lines()
             time.sleep(POLL_SECONDS)
         yield from self.new_lines()
+
+
+def read_lines(path: Path, offset: int, most_bytes: int = -1) -> tuple[str, int]:
+    """Whole lines, and the offset after them. A line that is longer than the limit is broken."""
+    data = b""
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(offset)
+        data = file.read(most_bytes)
+    whole = data[: data.rfind(b"\n") + 1]
+    if not whole and len(data) == most_bytes:
+        return data.decode(errors="replace") + "\n", offset + len(data)
+    return whole.decode(errors="replace"), offset + len(whole)
 
 
 def wait_for_the_end(run: RunFolder, patience: float) -> None:

@@ -87,6 +87,7 @@ class Verdict(Judgement):
     environments: dict[str, Judgement] = {}
     further: dict[str, Judgement] = {}  # environments that were only scored
     audit: Audit | None = None
+    server: str | None = None  # the address of the team server that has the run
 
 
 class Comparison:

@@ -99,7 +99,7 @@ class Snapshot:
         elif name := self._secret_in(path):
             cause = f"holds the value of {name}, which would be stored with the run"
             mend = f"Take it out, and read os.environ[{name!r}] instead."
-        elif _is_secret_like(path):
+        elif is_secret_like(path):
             cause = "is named like a file of secrets, and would be stored with the run"
             mend = "Pass secrets as environment variables. If the file has none, rename it."
         else:
@@ -134,7 +134,7 @@ class Snapshot:
                 self.bytes += _size(path)
 
     def _walk(self, path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-        if _is_secret_like(path):
+        if is_secret_like(path):
             self._withheld.append(path)
         elif not os.access(path, os.R_OK | (os.X_OK if _is_folder(path) else 0)):
             self._unreadable.append(path)
@@ -150,12 +150,7 @@ class Snapshot:
 
     def _entries(self, folder: Path) -> Iterator[Path]:
         for entry in sorted(folder.glob("*")):
-            if entry.name.startswith(".") or entry.name in _GENERATED:
-                continue
-            if not _is_folder(entry) or not (
-                entry.resolve() in self._runs
-                or any(os.path.lexists(entry / mark) for mark in _MARKS)
-            ):
+            if not (is_left_out(entry) or (_is_folder(entry) and entry.resolve() in self._runs)):
                 yield entry
 
     def _secret_in(self, path: Path) -> str | None:
@@ -181,7 +176,13 @@ def is_code(path: Path) -> bool:
     return path.suffix == ".py"
 
 
-def _is_secret_like(path: Path) -> bool:
+def is_left_out(entry: Path) -> bool:
+    """Whether it is hidden or generated, and so no part of an environment."""
+    is_marked = _is_folder(entry) and any(os.path.lexists(entry / mark) for mark in _MARKS)
+    return is_marked or entry.name.startswith(".") or entry.name in _GENERATED
+
+
+def is_secret_like(path: Path) -> bool:
     return _is_secret_name(path.name) or _is_secret_name(Path(os.path.realpath(path)).name)
 
 

@@ -59,7 +59,7 @@ class Subject:
 
 def of_target(target: Target, overrides: Overrides, request: Request) -> Subject:
     """A config, a run, a checkpoint or an adapter's folder."""
-    if isinstance(target, Mapping) or _is_config(target):
+    if isinstance(target, Mapping) or is_config(target):
         return _of_config(ConfigSource.read(target, overrides), request)
     name = os.fspath(target)
     if request.model and not request.url:
@@ -104,7 +104,7 @@ def of_environment(id_: str | os.PathLike[str], overrides: Overrides, request: R
     return replace(subject, has_config=False, sight="images" if request.url else None)
 
 
-def _is_config(target: str | os.PathLike[str]) -> bool:
+def is_config(target: str | os.PathLike[str]) -> bool:
     return os.fspath(target).endswith(".toml") or os.path.isfile(target)  # noqa: PTH113 (no error)
 
 

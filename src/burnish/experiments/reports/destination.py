@@ -27,6 +27,10 @@ _FORMATS = {
 }
 
 
+def rendered(report: Report, suffix: str) -> str:
+    return _FORMATS[suffix].render(report)
+
+
 @dataclass(frozen=True)
 class Destination:
     path: Path
@@ -48,7 +52,9 @@ class Destination:
 
     def write(self, report: Report) -> int:
         """Returns its size in bytes."""
-        data = self.format.render(report).encode()
+        return self.store(self.format.render(report).encode())
+
+    def store(self, data: bytes) -> int:
         self._check()  # something else may have taken its place meanwhile
         with self._writing():
             target = self._target()

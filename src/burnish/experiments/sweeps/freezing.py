@@ -109,7 +109,7 @@ class Freezer:
             arms.append(job.arm.name)
 
     async def _checked(self, job: Job) -> int:
-        asked = _asked_of_the_environment(job.config)
+        asked = asked_of_the_environment(job.config)
         if asked not in self._turns:
             self._turns[asked] = await self.check(job, self.say) if self.check else 1
         return self._turns[asked]
@@ -151,7 +151,7 @@ def _with_seed(plan: "Plan", job: SweepJob) -> "Plan":
     return replace(plan, job=seeded, config=plan.config.updated(seed=job.config.seed))
 
 
-def _asked_of_the_environment(config: Config) -> str:
+def asked_of_the_environment(config: Config) -> str:
     """All that its check depends on."""
     members = {name: settings.model_dump(mode="json") for name, settings in config.members.items()}
     train = (config.learns_from_reward, config.train.max_turns, config.train.credit_assignment)

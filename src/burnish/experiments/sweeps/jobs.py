@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from burnish.config.paths import FUNCTION_KEYS, is_path_key
 from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
 from burnish.config.text import missing_file
@@ -19,12 +20,6 @@ from burnish.runs.folder import is_run_name
 from burnish.training.amending import digest
 
 _ID_LENGTH, _LONGEST_NAME = 8, 100
-_PATH_KEYS = re.compile(
-    r"model|chat_template|tensorboard\.folder"
-    r"|(eval\.)?environment(s\.[^.]+)?\.(id|manifest)"
-    r"|train\.(init_from_adapter|teacher_model|teacher_tokenizer)"
-)
-_FUNCTION_KEYS = ("hook.id", "train.loss", "train.advantage")  # only "file.py:name" is a path
 _AROUND_A_PATH = re.compile(r"(harbor:)?(.*?)((?<=\.py):\w+)?", re.DOTALL)
 
 
@@ -123,7 +118,7 @@ def _from_the_base(override: Override, written_in: Path, base: Path) -> Any:
     if not (parts := isinstance(value, str) and _AROUND_A_PATH.fullmatch(value)):
         return value
     kind, place, function = parts.groups("")
-    is_path = function if override.key in _FUNCTION_KEYS else _PATH_KEYS.fullmatch(override.key)
+    is_path = function if override.key in FUNCTION_KEYS else is_path_key(override.key)
     if not (is_path and place):
         return value
     is_there = os.path.exists(written_in / place)  # noqa: PTH110 (never an error)

@@ -50,6 +50,7 @@ class SweepStatus(BaseModel):
     asks: dict[str, list[str]] = {}  # in a plan: what each arm's jobs would ask of a platform
     warnings: list[str] = []
     error: str | None = None
+    server: str | None = None  # the address of the team server that has it
 
 
 def sweep_status(

@@ -17,7 +17,7 @@ from burnish.launch.plan import job_in_words
 from burnish.launch.platforms import what_is_missing
 from burnish.launch.preflight import check_inherited_needs, checked_place
 from burnish.launch.tracking import Tracker, refresh_all
-from burnish.runs.folder import RunFolder, now
+from burnish.runs.folder import RunFolder, now, runs_root
 from burnish.runs.submissions import claim_if_idle
 from burnish.training.amending import amended, differences, store
 from burnish.training.progress import Say
@@ -27,14 +27,7 @@ class Study:
     def __init__(
         self, file: SweepFile, only: Iterable[str] | None, concurrency: int | None, say: Say
     ) -> None:
-        if concurrency is not None and not (
-            type(concurrency) is int and 1 <= concurrency <= MAX_CONCURRENCY
-        ):
-            raise InputError(
-                f"The concurrency cannot be {shorten(repr(concurrency))}.",
-                where="--concurrency",
-                mend=f"Use a whole number from 1 to {MAX_CONCURRENCY}.",
-            )
+        check_concurrency(concurrency)
         self.file, self.sweep, self._say = file, StoredSweep.named(file.name), say
         self._jobs = jobs_of(file)
         self._picked = self._to_run = self._jobs if only is None else pick(self._jobs, only)
@@ -157,13 +150,28 @@ class Study:
                 self._say(f"{run.name} had saved nothing, and was moved to {run.give_up_name()}.")
 
     def _record(self, picked: list[SweepJob]) -> SweepRecord:
-        return SweepRecord(
-            file=os.path.relpath(self.file.path.resolve(), self.sweep.runs.resolve()),
-            created=now(),
-            arms={
-                arm.name: {one.key: one.value for one in arm.overrides} for arm in self.file.arms
-            },
-            jobs=[job.stored() for job in self._jobs],
-            picked=[job.name for job in picked],
-            concurrency=self._concurrency,
+        return record_of(self.file, self._jobs, picked, self._concurrency)
+
+
+def check_concurrency(concurrency: int | None) -> None:
+    if concurrency is not None and not (
+        type(concurrency) is int and 1 <= concurrency <= MAX_CONCURRENCY
+    ):
+        raise InputError(
+            f"The concurrency cannot be {shorten(repr(concurrency))}.",
+            where="--concurrency",
+            mend=f"Use a whole number from 1 to {MAX_CONCURRENCY}.",
         )
+
+
+def record_of(
+    file: SweepFile, jobs: list[SweepJob], picked: list[SweepJob], concurrency: int
+) -> SweepRecord:
+    return SweepRecord(
+        file=os.path.relpath(file.path.resolve(), runs_root().resolve()),
+        created=now(),
+        arms={arm.name: {one.key: one.value for one in arm.overrides} for arm in file.arms},
+        jobs=[job.stored() for job in jobs],
+        picked=[job.name for job in picked],
+        concurrency=concurrency,
+    )

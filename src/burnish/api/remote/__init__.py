@@ -1,0 +1,1 @@
+"""The commands that go to a team server after `burnish login`."""

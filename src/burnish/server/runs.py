@@ -1,0 +1,139 @@
+"""The runs as their folders have them, with their owners and with what waits in the queue."""
+
+import shutil
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from burnish.api.runs import Run
+from burnish.client.wire import Order, ResumeOrder, TrainOrder
+from burnish.dashboard.local import LocalSite
+from burnish.dashboard.site import Viewer
+from burnish.openai_api.errors import ApiError
+from burnish.runs.folder import RunFolder, is_run_name
+from burnish.runs.status import RunStatus
+from burnish.server.gate import require_role, viewer_of
+from burnish.server.jobs.intake import project_of
+from burnish.server.jobs.queue import Queue, failure_of, has_launched
+from burnish.server.jobs.table import Row
+from burnish.server.lookup import unknown_run
+from burnish.server.owners import Owners, Thing, deed_of, require_owner
+
+_ENDING_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class TeamSite:
+    local: LocalSite
+    queue: Queue
+    owners: Owners
+
+    def viewer(self, request: Request) -> Viewer:
+        return viewer_of(request)
+
+    def runs(self) -> list[RunStatus]:
+        # Jobs first: one that ends meanwhile is then shown as going, and never as missing.
+        jobs, owners = self.queue.table.last_trainings(), self.owners.everything()
+        reasons = self.queue.reasons(self.queue.table.active())
+        stored = {status.name: status for status in self.local.runs()}
+        found = []
+        for name in {*stored, *jobs}:
+            deed = deed_of(name, stored[name].created) if name in stored else ""
+            owner = owners.get(deed) or owners.get(Thing("run", name).claim)
+            found.append(_together(stored.get(name), jobs.get(name), owner, reasons))
+        return sorted(filter(None, found), key=lambda one: (_moment(one), one.name))
+
+    def status(self, name: str) -> RunStatus:
+        if not is_run_name(name):
+            raise unknown_run(name)
+        job = self.queue.table.last_trainings(name).get(name)
+        reasons = self.queue.reasons(self.queue.table.active()) if job and job.is_active else {}
+        stored = self.local.status(name) if RunFolder.named(name).exists() else None
+        if not (status := _together(stored, job, self.owners.of_run(name), reasons)):
+            raise unknown_run(name)
+        return status
+
+    def folder(self, name: str) -> RunFolder:
+        """For what only a run that has started has."""
+        if not (run := RunFolder.named((status := self.status(name)).name)).exists():
+            raise ApiError(409, f"The run {name!r} is {status.state}, and has not started.")
+        return run
+
+    def cancel(self, viewer: Viewer, name: str, force: bool = False) -> RunStatus:
+        run, job = self._own(viewer, name), self.queue.table.holding(Thing("run", name))
+        if force and run.exists():  # first, since its job would wait for the platform
+            Run(run.path).cancel(force=True)
+        if job and job.trains_a_run:
+            self.queue.scheduler.cancel(job)
+        if run.exists():
+            Run(run.path).cancel()
+        return self.status(name)
+
+    def delete(self, viewer: Viewer, name: str) -> None:
+        run, thing = self._own(viewer, name), Thing("run", name)
+        given_up = time.monotonic() + _ENDING_SECONDS
+        while job := self.queue.table.holding(thing):
+            if time.monotonic() > given_up:
+                cause = f"The run {name!r} has a job that is {job.state}."
+                raise ApiError(409, f"{cause} First: burnish queue --cancel {job.id}")
+            time.sleep(0.1)
+        if deed := thing.deed():
+            Run(run.path).delete()
+            self.owners.forget(deed)
+        self.queue.table.forget_run(name)
+        shutil.rmtree(self.queue.intake.settings.data / project_of(thing), ignore_errors=True)
+
+    def resumed(self, order: ResumeOrder, viewer: Viewer) -> Order:
+        """A run that never got as far as a folder is resumed by its first order."""
+        if self._own(viewer, order.run).exists():
+            return order
+        first = self.queue.table.last_trainings(order.run)[order.run].folder.ticket().order
+        if not isinstance(first, TrainOrder):
+            raise unknown_run(order.run)
+        return first.model_copy(update={"secrets": order.secrets, "launch": order.launch})
+
+    async def chat(self, viewer: Viewer, body: dict[str, Any], base: bool) -> Response:
+        require_role(viewer, "member")
+        return await self.local.chat(viewer, body, base)
+
+    def _own(self, viewer: Viewer, name: str) -> RunFolder:
+        require_role(viewer, "member")
+        is_stored = is_run_name(name) and RunFolder.named(name).exists()  # though it be damaged
+        owner = self.owners.of_run(name) if is_stored else self.status(name).owner
+        require_owner(viewer, owner, f"The run {name!r}")
+        return RunFolder.named(name)
+
+
+def _together(
+    stored: RunStatus | None, job: Row | None, owner: str | None, reasons: dict[str, str]
+) -> RunStatus | None:
+    if not job or job.state == "done":
+        return stored and stored.model_copy(update={"owner": owner})
+    failure, news = failure_of(job), dict[str, Any](owner=owner)
+    error = failure and str(failure.error())
+    if not stored:
+        about = {"algorithm": job.algorithm, "model": job.model, "created": job.created}
+        news |= {"owner": owner or job.owner, "error": error, **about}
+        news |= {"state": "queued" if job.is_active else job.state}
+        stored = RunStatus(name=job.name, path=RunFolder.named(job.name).path, state="queued")
+    elif stored.state in ("queued", "running") or has_launched(job):
+        return stored.model_copy(update=news)
+    elif job.is_active:
+        news |= {"state": "queued", "error": None, "verdict": None, "difference": None}
+    elif failure and stored.state != "done":
+        news |= {"note": f"The last try to start it failed. {failure.cause}"}
+    if job.is_active:
+        news["waiting"] = reasons.get(job.id, "its config and data are being checked")
+    return stored.model_copy(update=news)
+
+
+def _moment(status: RunStatus) -> float:
+    """A run has local time, and a job UTC."""
+    try:
+        return datetime.fromisoformat(status.created or "").timestamp()
+    except ValueError:
+        return 0.0
