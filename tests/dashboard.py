@@ -9,13 +9,16 @@ from urllib.parse import urlsplit
 
 from browser import Visit
 
+from burnish.runs.folder import RunFolder
+
 _START = "from burnish.dashboard.ui import ui; ui(port=0)"
 
 
 @contextmanager
-def ui(runs_folder, command=(sys.executable, "-c", _START), **variables):
+def ui(runs_folder, **variables):
     """Yields its URL, which has no slash at the end."""
     environment = os.environ | {"BURNISH_RUNS": str(runs_folder)} | variables
+    command = [sys.executable, "-c", _START]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             line = process.stdout.readline()
@@ -30,8 +33,17 @@ def ui(runs_folder, command=(sys.executable, "-c", _START), **variables):
 
 
 @contextmanager
-def opened(browser, url, width=1440, height=900, **options):
-    """The visit's `requests` are those for any other origin."""
+def going(path):
+    """Holds a stored run's locks, as its supervisor and its worker would."""
+    run = RunFolder(path)
+    with run.claim(), run.claim_work():
+        run.record("started", state="running", attempt=1)
+        yield run
+
+
+@contextmanager
+def opened(browser, url, width=1440, height=900, own_clock=False, **options):
+    """The visit's `requests` are those for any other origin. A page's `own_clock` can be wound on."""
     with browser.new_context(viewport={"width": width, "height": height}, **options) as context:
         visit = Visit(page := context.new_page())
 
@@ -47,5 +59,7 @@ def opened(browser, url, width=1440, height=900, **options):
         page.on("dialog", on_dialog)
         page.on("console", lambda message: visit.complaints.append(message.text))
         page.on("pageerror", lambda error: visit.complaints.append(str(error)))
+        if own_clock:
+            page.clock.install()
         page.goto(url)
         yield visit

@@ -6,7 +6,6 @@ from starlette.responses import HTMLResponse
 from burnish.dashboard import assets
 from burnish.dashboard.pages import chat, checkpoints, compare, held_out, log, overview, runs
 from burnish.dashboard.rollouts import routes as rollouts
-from burnish.dashboard.rollouts import routes as rollouts
 from burnish.dashboard.site import Site
 
 

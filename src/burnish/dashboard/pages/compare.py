@@ -17,10 +17,12 @@ from burnish.experiments.reports.document import Badge, Block, Cell, Code, Table
 from burnish.experiments.reports.history import History
 from burnish.experiments.reports.parts import MAX_ARMS, MAX_SETTINGS
 from burnish.experiments.reports.standing import Change, changes_of
-from burnish.experiments.reports.text import as_name
+from burnish.experiments.reports.text import as_name, counted
 from burnish.openai_api.errors import ApiError
 from burnish.runs.status import RunStatus
 
+_NO_VERDICT = Badge("so far", "neutral")
+_UNFOLDED = 6  # settings, beyond which they would push the curves out of sight
 _CAUTIONS = {  # by the digest that differs
     "dev": "These runs have different held-out tasks, so their scores may not be comparable.",
     "environment": "These runs have different environments, so their rewards may differ in kind.",
@@ -38,7 +40,7 @@ class Entry:
     settings: dict[str, Any] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     change: Change | None = None  # on the measure that it is judged by
-    badge: Badge = Badge("so far", "neutral")  # noqa: RUF009 (it is frozen)
+    badge: Badge = _NO_VERDICT
 
 
 @router.get("/compare")
@@ -52,10 +54,7 @@ def compare(
     problems: list[str] = []
     entries = [_entry(site.status(name), problems) for name in names]
     curves = parts.charts({one.run.name: [one.history] for one in entries})
-    blocks: dict[str, list[Block]] = {
-        "Curves": list(curves),
-        "Settings": list(_differences(entries)),
-    }
+    blocks: dict[str, list[Block]] = {"": list(_differences(entries)), "Curves": list(curves)}
     return render(
         "compare.html",
         viewer,
@@ -103,7 +102,9 @@ def _differences(entries: list[Entry]) -> Iterator[Block]:
         if _differ(values := [one.settings.get(key) for one in known])
     ]
     note = parts.only_the_first(MAX_SETTINGS, rows, "settings")
-    yield Table("", ["Differs in", *(one.run.name for one in known)], rows[:MAX_SETTINGS], note)
+    title = f"They differ in {counted(len(rows), 'setting')}"
+    columns = ["Setting", *(one.run.name for one in known)]
+    yield Table(title, columns, rows[:MAX_SETTINGS], note, folded=len(rows) > _UNFOLDED)
     yield parts.notes("", [] if rows else ["Every setting is the same."])
 
 

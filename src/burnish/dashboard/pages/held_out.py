@@ -12,17 +12,20 @@ from starlette.responses import HTMLResponse
 from burnish.dashboard.links import run_url
 from burnish.dashboard.paging import Page, PageNumber, Search, Step
 from burnish.dashboard.readings import noting_damage
+from burnish.dashboard.rollouts.marking import Excerpt, folded
+from burnish.dashboard.rollouts.transcript import Entry, entries_of
 from burnish.dashboard.stamps import Stamp, stamp_of
 from burnish.dashboard.visits import Visit
+from burnish.dashboard.wording import is_going
 from burnish.experiments.reports.history import outcomes_file
 from burnish.openai_api.errors import ApiError
 from burnish.redaction import redact
 from burnish.runs.checkpoints import by_step
 from burnish.runs.folder import VERDICT_FILE, RunFolder
 from burnish.training.outcome import Outcome
-from burnish.types import split_thinking
+from burnish.types import CLOSE_THINKING
 
-PAGE_SIZE = 20
+PAGE_SIZE, MAX_CHARACTERS = 20, 20_000
 
 Finding = Literal["gained", "lost", "same", "unscored"]
 
@@ -52,7 +55,7 @@ class Pair:
     def text(self) -> str:
         base, tuned = self.base, self.tuned
         parts = (base.task, base.environment, base.prompt, base.gold, base.reply, tuned.reply)
-        return "\n".join(filter(None, (*parts, base.error, tuned.error))).casefold()
+        return folded("\n".join(filter(None, (*parts, base.error, tuned.error))))
 
 
 @router.get("/runs/{name}/held-out")
@@ -68,7 +71,6 @@ def held_out(
     steps = list(by_step(folder.path / "eval")) if folder else []
     if step and step not in steps:
         raise ApiError(404, f"The run has no evaluation of step {step:,}.")
-    view = {"step": step, "show": show, "q": q, "sort": sort}
     pairs: list[Pair] = []
     problems: list[str] = []
     if folder and steps:
@@ -79,14 +81,17 @@ def held_out(
         step = step if step in steps else steps[-1]
         with noting_damage(folder, problems):
             pairs = _pairs(folder, step, stamp_of(folder.path, map(outcomes_file, (0, step))))
-    wanted = q.strip().casefold()
+    wanted = folded(q)
     found = [pair for pair in pairs if wanted in pair.text] if wanted else pairs
     counts = Counter(pair.finding for pair in found)
     chosen = [pair for pair in found if show in ("all", pair.finding)]
     if sort != "task":
         chosen.sort(key=lambda pair: pair.change or 0, reverse=sort == "gain")
+    view = {"step": step, "show": show, "q": q, "sort": sort}
+    address = partial(_address, visit.run.name, view)
     return visit.render(
         "held-out",
+        live=is_going(visit.run) and address(page=page),  # a newer step does not displace this one
         page=Page.of(chosen, page, PAGE_SIZE),
         has_pairs=bool(pairs),
         counts={"all": len(found)} | {one: counts[one] for one in get_args(Finding)},
@@ -94,8 +99,9 @@ def held_out(
         step=step,
         started_from=started_from,
         view=view,
-        address=partial(_address, visit.run.name, view),
-        split_thinking=split_thinking,
+        address=address,
+        entries=_entries,
+        excerpt=Excerpt(q, MAX_CHARACTERS),
         problems=problems,
     )
 
@@ -113,6 +119,13 @@ def _outcomes(run: RunFolder, step: int) -> Iterator[tuple[tuple[Any, ...], Outc
     for outcome in map(Outcome.model_validate, redact(run.lines(outcomes_file(step)))):
         seen[task := (outcome.environment, outcome.task)] += 1
         yield (*task, seen[task]), outcome
+
+
+def _entries(reply: str) -> list[Entry]:
+    """An episode's turns are stored as one text, in which their thinking cannot be told apart."""
+    if reply.count(CLOSE_THINKING) > 1:
+        return [Entry("assistant", reply)]
+    return entries_of(reply, "assistant")
 
 
 def _address(name: str, view: dict[str, Any], **changes: Any) -> str:

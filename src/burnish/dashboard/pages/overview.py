@@ -19,20 +19,29 @@ router = APIRouter()
 def overview(visit: Visit) -> HTMLResponse:
     run, folder = visit.run, visit.folder
     headline, summary = of_run.headline(run, None), []
-    blocks: dict[str, list[Block]] = {"": [], "Curves": [], "Audit": [], "Time and throughput": []}
+    verdict: list[Block] = []
+    curves: list[Block] = []
+    audit: list[Block] = []
+    time: list[Block] = []
     problems: list[str] = []
     if folder:
         with noting_damage(folder, problems):
             if standing := standing_of(folder, run):
                 headline = of_run.headline(run, standing)
                 summary = list(of_verdict.summary(standing))
-                blocks[""] += of_verdict.verdict_blocks(standing)
-                blocks["Audit"] += of_verdict.audit_blocks(standing) if standing.is_final else []
+                verdict += of_verdict.verdict_blocks(standing)
+                audit += of_verdict.audit_blocks(standing) if standing.is_final else []
         with noting_damage(folder, problems):
             history = history_of(folder)
-            blocks["Curves"] += parts.charts({run.name: [history]})
-            if history:
-                blocks["Time and throughput"] += of_run.time_blocks(folder, run, history)
+            curves += parts.charts({run.name: [history]})
+            time += of_run.time_blocks(folder, run, history) if history else []
+    blocks = {  # the main curves belong on the first screen, and the tables can wait
+        "": [*(one for one in verdict if not isinstance(one, Table)), *curves[:1]],
+        "Held-out results": [one for one in verdict if isinstance(one, Table)],
+        "More curves": curves[1:],
+        "Audit": audit,
+        "Time and throughput": time,
+    }
     return visit.render(
         "overview",
         headline=headline,

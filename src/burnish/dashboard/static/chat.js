@@ -33,7 +33,7 @@ class Reply {
     add(heading, "span", "", label);
     this.marks = add(heading, "span", "marks");
     this.body = add(this.box, "dd");
-    this.answer = add(this.body, "div", "text");
+    this.answer = add(this.body, "div", "words");
     this.answer.dir = "auto";
   }
 
@@ -45,9 +45,10 @@ class Reply {
 
   #fold() {
     const fold = Object.assign(document.createElement("details"), { open: true });
+    fold.className = "thinking";
     this.body.prepend(fold);
     add(fold, "summary", "", "Thinking");
-    return add(fold, "div", "text");
+    return add(fold, "div", "words");
   }
 }
 
@@ -82,7 +83,7 @@ async function ask(form, side, reply, text) {
   histories[side] = [...said, { role: "assistant", content: reply.answer.textContent }];
 }
 
-async function send(form) {
+async function sendToBoth(form) {
   const { say, step, restart, stop, send } = form.elements;
   const showBusy = (isBusy) => {
     [restart.disabled, send.hidden, stop.hidden] = [isBusy, isBusy, !isBusy];
@@ -91,7 +92,7 @@ async function send(form) {
   const turn = add(document.getElementById("turns"), "dl", "pair");
   const asked = add(turn, "div", "asked");
   add(asked, "dt", "", "You");
-  add(add(asked, "dd"), "div", "text", text).dir = "auto";
+  add(add(asked, "dd"), "div", "words", text).dir = "auto";
   const base = new Reply(turn, "Base");
   const tuned = new Reply(turn, step.value ? `Tuned, step ${step.value}` : "Tuned");
   [say.value, asking] = ["", new AbortController()];
@@ -110,7 +111,7 @@ const scrollToTheEnd = () => scrollTo(0, document.documentElement.scrollHeight);
 main.addEventListener("submit", (event) => {
   if (event.target.id !== "chat") return;
   event.preventDefault();
-  if (!asking) send(event.target);
+  if (!asking) sendToBoth(event.target);
 });
 main.addEventListener("keydown", (event) => {
   if (event.target.name !== "say" || event.key !== "Enter") return;

@@ -1,6 +1,7 @@
 """What a run's report and a comparison's have in common."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -131,7 +132,7 @@ def setting(value: Any) -> Code:
 
 
 def duration(seconds: float | None) -> Figure:
-    if seconds is None:
+    if seconds is None or not math.isfinite(seconds):
         return Figure(MISSING)
     if seconds < 59.95:
         return Figure(f"{seconds:.1f} s")

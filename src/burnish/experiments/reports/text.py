@@ -48,6 +48,8 @@ def number(value: float | None, *, signed: bool = False) -> str:
 
 
 def whole(value: float | None) -> str:
+    if isinstance(value, int):  # it may be too large for a float
+        return f"{value:,}"
     return MISSING if value is None or not math.isfinite(value) else f"{value:,.0f}"
 
 
