@@ -4,12 +4,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
+
+from burnish.errors import InputError
 
 _STEP_FILE = re.compile(r"step-([1-9][0-9]{0,9})\.jsonl")
 _GROUP = re.compile(rb'\{"group": ([0-9]{1,10}),')
@@ -21,8 +23,10 @@ Number = Annotated[float, Field(gt=-1e300, lt=1e300)]  # sums of these stay fini
 class Turn(BaseModel):
     text: str
     finish_reason: str = "stop"
-    logprobs: list[float] = Field([], exclude=True)  # unlike the ids, never redacted
-    divergence: list[Number] = Field([], exclude=True)
+    logprobs: list[float] = Field(
+        default_factory=list, exclude=True
+    )  # unlike the ids, never redacted
+    divergence: list[Number] = Field(default_factory=list, exclude=True)
 
 
 class Episode(BaseModel):
@@ -69,37 +73,32 @@ class StepFile(NamedTuple):
     def read(self) -> tuple[dict[int, list[Episode]], int]:
         """Its groups by number, and how many of its lines are damaged."""
         groups, damaged = defaultdict(list), 0
-        try:
-            for line in self._lines():
-                if episode := _parse(line):
-                    groups[episode.group].append(episode)
-                else:
-                    damaged += 1
-        except OSError:
-            damaged += 1
+        for line in self._lines():
+            if episode := _parse(line):
+                groups[episode.group].append(episode)
+            else:
+                damaged += 1
         return dict(groups), damaged
 
     def group(self, number: int) -> list[tuple[Episode, bytes]]:
         """Its episodes with their lines, without parsing those of other groups."""
         found = []
-        with suppress(OSError):
-            for line in self._lines():
-                if (start := _GROUP.match(line)) and int(start[1]) != number:
-                    continue
-                if (episode := _parse(line)) and episode.group == number:
-                    found.append((episode, line))
+        for line in self._lines():
+            if (start := _GROUP.match(line)) and int(start[1]) != number:
+                continue
+            if (episode := _parse(line)) and episode.group == number:
+                found.append((episode, line))
         return found
 
     def _lines(self) -> Iterator[bytes]:
-        # A resumed run may have set the step aside since it was listed.
-        with suppress(FileNotFoundError), Path(self.path).open("rb", buffering=2**18) as file:
+        with _reading(f"step {self.step}"), Path(self.path).open("rb", buffering=2**18) as file:
             yield from file
 
 
 def step_files(run: Path) -> list[StepFile]:
     """Oldest first."""
     found = []
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(run / "rollouts") as entries:
+    with _reading("this run"), os.scandir(run / "rollouts") as entries:
         for entry in entries:
             if (name := _STEP_FILE.fullmatch(entry.name)) and entry.is_file():
                 with suppress(FileNotFoundError):
@@ -107,6 +106,17 @@ def step_files(run: Path) -> list[StepFile]:
                     version = (about.st_ino, about.st_mtime_ns, about.st_size)
                     found.append(StepFile(int(name[1]), entry.path, version))
     return sorted(found)
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        return  # not written yet, or set aside by a resumed run since it was listed
+    except OSError as error:
+        cause = f"Cannot read the rollouts of {what}: {error.strerror}."
+        raise InputError(cause, mend="Check the run's folder and its permissions.") from None
 
 
 def _parse(line: bytes) -> Episode | None:

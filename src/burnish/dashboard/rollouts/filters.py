@@ -21,16 +21,18 @@ class Digest(NamedTuple):
     environment: str | None
     reward: float | None
     advantage: float  # its turns' highest
+    metrics: tuple[str, ...]  # those that are not zero
     tokens: int
     is_unscored: bool
     is_cut_off: bool
-    rewards_in_group: int  # distinct ones
+    spread: Literal["mixed", "flat"] | None  # of its group, if any of that was scored
     replies: str  # what the model wrote, folded
     context: str  # and what it was told
 
 
 def digests_of(group: Sequence[Episode]) -> list[Digest]:
     rewards = len({episode.reward for episode in group} - {None})
+    is_mixed = rewards > 1 or any(any(episode.advantages) for episode in group)
     prompt = folded(BETWEEN_TEXTS.join(map(str, entries_of(group[0].input))))
 
     def digest(episode: Episode) -> Digest:
@@ -48,10 +50,11 @@ def digests_of(group: Sequence[Episode]) -> list[Digest]:
             episode.environment,
             episode.reward,
             max(episode.advantages),
+            tuple(name for name, value in episode.metrics.items() if value),
             episode.tokens,
             episode.error is not None,
             episode.is_cut_off,
-            rewards,
+            "mixed" if is_mixed else "flat" if rewards else None,
             folded(BETWEEN_TEXTS.join(replies)),
             prompt + BETWEEN_TEXTS + own if own else prompt,
         )
@@ -64,8 +67,8 @@ _STATUSES: dict[Status, Callable[[Digest], bool]] = {
     "unscored": lambda one: one.is_unscored,
     "cut-off": lambda one: one.is_cut_off,
     "reinforced": lambda one: one.advantage > 0,
-    "mixed": lambda one: one.rewards_in_group > 1,
-    "flat": lambda one: one.rewards_in_group == 1,
+    "mixed": lambda one: one.spread == "mixed",
+    "flat": lambda one: one.spread == "flat",
 }
 _RANKS: dict[Order, Callable[[Digest], float]] = {  # the lowest comes first
     "advantage": lambda one: -one.advantage,
@@ -86,6 +89,7 @@ class Filters(BaseModel):
     status: Status | None = None
     min_reward: float | None = None
     max_reward: float | None = None
+    metric: str = Field("", max_length=1000, description="One that must not be zero.")
     environment: str = Field("", max_length=1000)
     task: str = Field("", max_length=1000)
     from_step: int | None = Field(None, ge=1, le=LARGEST_NUMBER)
@@ -140,6 +144,8 @@ class Filters(BaseModel):
             tests.append(lambda one: one.task == self.task)
         if self.environment:
             tests.append(lambda one: one.environment == self.environment)
+        if self.metric:
+            tests.append(lambda one: self.metric in one.metrics)
         if low is not None:
             tests.append(lambda one: one.reward is not None and one.reward >= low)
         if high is not None:

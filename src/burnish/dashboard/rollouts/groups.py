@@ -61,7 +61,7 @@ class Group:
 
     @property
     def is_flat(self) -> bool:
-        return len(set(self.rewards)) == 1
+        return self.cards[0].digest.spread == "flat"
 
 
 def group_of(step: int, episodes: Sequence[Episode], filters: Filters, most_cards: int) -> Group:
@@ -106,9 +106,9 @@ def _cards(episodes: Sequence[Episode], filters: Filters) -> list[Card]:
     ]
 
 
-def _by_reward(card: Card) -> tuple[bool, float, float, int]:
+def _by_reward(card: Card) -> tuple[bool, float, bool, float, int]:
     reward = card.episode.reward
-    return reward is None, -(reward or 0), -card.advantage, -card.copies
+    return reward is None, -(reward or 0), not card.is_match, -card.advantage, -card.copies
 
 
 def _shared_opening(openings: list[list[Entry]]) -> list[Entry]:

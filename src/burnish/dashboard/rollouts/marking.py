@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 from burnish.redaction import redact
 
 _MATCHES_KEPT, _AROUND_A_MATCH = 3, 80  # in a text that is clipped; characters
-_SPACES = str.maketrans({" ": "·", "\t": "⇥", "\n": "↵"})
+_SPACES = str.maketrans({" ": "·", "\t": r"\t", "\n": r"\n"})
 # Controls, unusual spaces, fillers, and whatever has no width, reorders text or is not Unicode.
 _UNSEEN = re.compile(
     "([\x00-\x08\x0b-\x1f\x7f-\xa0\xad\u034f\u061c\u115f\u1160\u180e\u2000-\u200f\u2028-\u202f"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from burnish.dashboard.links import run_url
@@ -32,14 +33,14 @@ def routes(site: Site) -> APIRouter:
     visitor = Depends(site.viewer)
 
     @router.get("", response_class=HTMLResponse)
-    def rollouts(name: str, filters: Asked, viewer: Viewer = visitor) -> Response:
+    def rollouts(request: Request, name: str, filters: Asked, viewer: Viewer = visitor) -> Response:
         """The groups that have a reply which passes the filters."""
         run = site.status(name)
         if problem := filters.backward_range:
             raise ApiError(422, problem)
         if not (files := step_files(run.path)):
             return render("rollouts_none.html", viewer, run=run, tab="rollouts")
-        found = search(run.path, files, filters)
+        found = search(run.path, files, filters, request.headers.get("prefer") == "wait=1")
         groups = [
             group_of(hit.step, [episode for episode, _ in lines], filters, _CARDS_LISTED)
             for hit in found.hits

@@ -19,7 +19,7 @@ from burnish.dashboard.rollouts.filters import Digest, Filters, digests_of
 
 PAGE_SIZE = 10  # groups
 SECONDS_A_REQUEST = 0.3
-_SEARCHES_KEPT, _DIGEST_BYTES_KEPT, _BYTES_BESIDE_TEXT = 16, 128 * 2**20, 200
+_SEARCHES_KEPT, _DIGEST_BYTES_KEPT, _BYTES_BESIDE_TEXT = 16, 128 * 2**20, 300
 
 
 class Hit(NamedTuple):
@@ -58,8 +58,11 @@ class Findings:
         return sum(len(tally.hits) for tally in self.read)
 
 
-def search(run: Path, files: Sequence[StepFile], filters: Filters) -> Findings:
-    deadline = time.monotonic() + SECONDS_A_REQUEST
+def search(
+    run: Path, files: Sequence[StepFile], filters: Filters, is_patient: bool = False
+) -> Findings:
+    """A page that is already open can be patient, which spares drawing it so often."""
+    deadline = time.monotonic() + SECONDS_A_REQUEST * (3 if is_patient else 1)
     tallies = _tallies(run, filters.but(from_step=None, to_step=None))
     known = {one.step: t for one in files if (t := tallies.get(one.step)) and t.file == one}
     covered = [file for file in files if filters.covers(file.step)]

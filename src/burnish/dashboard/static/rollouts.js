@@ -5,7 +5,7 @@ const byId = (id) => document.getElementById(id);
 const groups = (page = document) => [...page.querySelectorAll(".group")];
 
 async function fetchPage(address) {
-  const response = await fetch(address).catch(() => null);
+  const response = await fetch(address, { headers: { Prefer: "wait=1" } }).catch(() => null);
   if (!response) throw new Error("The server does not answer.");
   if (!response.ok) throw new Error(await problemOf(response));
   if (response.redirected) throw new Error("Log in again.");
