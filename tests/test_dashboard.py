@@ -15,6 +15,7 @@ from dashboard import going
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reported import FORMAT_1, edit, loophole_run, outcome, step_line, stored_run
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.testclient import TestClient
 from waiting import eventually
@@ -82,15 +83,15 @@ def test_every_route_refuses_a_foreign_host_or_origin(client, headers):
     assert client.get("/", headers={"Origin": "http://localhost:8100"}).status_code == 200
 
 
-def test_the_viewer_is_asked_for_before_anything_is_checked(client, site):
-    def nobody(request):
+def test_the_viewer_is_asked_for_before_anything_is_checked(runs, monkeypatch):
+    def nobody(self, request: Request):
         raise ApiError(401, "Log in.")
 
-    site.viewer = nobody
+    monkeypatch.setattr(local.LocalSite, "viewer", nobody)
+    client = TestClient(local_app(), "http://localhost")
     for method, path in every_route(client.app):
-        if "/rollouts" not in path:  # those routes hold on to the method that they were given
-            response = client.request(method, f"{path}?page=x&step=x", content="{")
-            assert response.status_code == (404 if path.startswith("/static") else 401), path
+        response = client.request(method, f"{path}?page=x&step=x", content="{")
+        assert response.status_code == (404 if path.startswith("/static") else 401), path
 
 
 def test_a_port_that_cannot_be_had_is_a_server_error():

@@ -27,7 +27,8 @@ HEADERS = {
 def render(template: str, viewer: Viewer | None, status: int = 200, **values: Any) -> HTMLResponse:
     """With `live`, the page keeps itself up to date: from its own address, or from that one."""
     usual = {"viewer": viewer, "status_code": status, "live": False}
-    page = _templates().get_template(template).render(usual | values)
+    with text.one_page():
+        page = _templates().get_template(template).render(usual | values)
     return HTMLResponse(page.encode(errors="replace"), status, HEADERS)
 
 

@@ -59,13 +59,21 @@ def _only_for_this_machine(app: ASGIApp) -> ASGIApp:
         if scope["type"] == "http":
             request = Request(scope)
             try:
-                require_loopback_host(request)
+                _require_localhost(request)
                 require_own_origin(request)
             except ApiError as error:
                 return await explain(request, error)(scope, receive, send)
         return await app(scope, receive, send)
 
     return guarded
+
+
+def _require_localhost(request: Request) -> None:
+    try:
+        require_loopback_host(request)
+    except ApiError:  # its mend is a key, which there is none of here
+        cause = "`burnish ui` answers only to localhost. To share runs, use `burnish server`."
+        raise ApiError(403, cause) from None
 
 
 async def _explained(request: Request, error: Exception) -> Response:

@@ -1,5 +1,6 @@
 """A run's verdict and curves, in its report's own blocks; its settings; and cancelling it."""
 
+import shlex
 from dataclasses import replace
 
 from fastapi import APIRouter
@@ -35,7 +36,7 @@ def overview(visit: Visit) -> HTMLResponse:
             history = history_of(folder)
             curves += parts.charts({run.name: [history]})
             time += of_run.time_blocks(folder, run, history) if history else []
-    blocks = {  # the main curves belong on the first screen, and the tables can wait
+    blocks: dict[str, list[Block]] = {  # the main curves belong on the first screen
         "": [*(one for one in verdict if not isinstance(one, Table)), *curves[:1]],
         "Held-out results": [one for one in verdict if isinstance(one, Table)],
         "More curves": curves[1:],
@@ -46,6 +47,7 @@ def overview(visit: Visit) -> HTMLResponse:
         "overview",
         headline=headline,
         summary=summary,
+        resume=shlex.join(["burnish", "runs", "resume", run.name]),
         sections=sections(blocks),
         problems=[problem for problem in problems if problem != run.error],
     )

@@ -40,6 +40,9 @@ class Axis:
     def place(self, value: float) -> float:
         return round(100 * float(value - self.low) / (self.high - self.low), 1)
 
+    def places(self, values: Numbers) -> Numbers:
+        return np.round(100 * (values - self.low) / (self.high - self.low), 1)
+
     def labels(self) -> list[tuple[float, str]]:
         return [(self.place(tick), _label(tick)) for tick in self.ticks]
 
@@ -114,8 +117,8 @@ def _stroke(line: Line, x: Axis, y: Axis) -> Stroke:
         return round(100 - y.place(value), 1)
 
     def points(steps: Numbers, values: Numbers) -> str:
-        pairs = zip(steps.tolist(), values.tolist(), strict=True)
-        return " ".join(f"{x.place(step):g},{down(value):g}" for step, value in pairs)
+        pairs = zip(x.places(steps).tolist(), (100 - y.places(values)).tolist(), strict=True)
+        return " ".join(f"{across:g},{height:g}" for across, height in pairs)
 
     def dot(index: int) -> Dot:
         label = f"{line.name}, step {steps[index]:,.0f}: {number(values[index])}"

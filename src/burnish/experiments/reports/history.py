@@ -16,6 +16,7 @@ from burnish.runs.folder import METRICS_FILE, SCORES_FILE, Record, RunFolder
 Numbers = NDArray[np.float64]
 
 MAX_EVALUATIONS = 60  # whose episodes are read
+_NUMBERS = (int, float)
 _LARGEST = 1e100  # sums of these stay finite
 _SHARES = {
     "truncated": "episodes",
@@ -43,11 +44,17 @@ History = dict[str, Series]
 
 def read_history(run: RunFolder, until: float = math.inf) -> History:
     """Names start with train/, share/, metrics/, hook/, environments/, eval/ or eval-metrics/."""
-    found: dict[str, dict[int, float]] = defaultdict(dict)
-    for step, name, value in chain(_evaluations(run), _steps(run)):
-        if is_number(value) and step <= until:
-            found[name][step] = value
-    return {name: Series.of(by_step) for name, by_step in found.items()}
+    found: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    for step, prefix, table in chain(_evaluations(run), _steps(run)):
+        columns = found[prefix]
+        for name, value in table.items() if step <= until else ():
+            if type(value) in _NUMBERS and -_LARGEST < value < _LARGEST:  # is_number, but no call
+                columns[name][step] = value
+    return {
+        f"{prefix}/{name}": Series.of(by_step)
+        for prefix, columns in found.items()
+        for name, by_step in columns.items()
+    }
 
 
 def evaluated_steps(run: RunFolder) -> list[int]:
@@ -59,39 +66,41 @@ def outcomes_file(step: int) -> str:
 
 
 def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < _LARGEST
+    return type(value) in _NUMBERS and abs(value) < _LARGEST
 
 
-def _steps(run: RunFolder) -> Iterator[tuple[int, str, Any]]:
+def _steps(run: RunFolder) -> Iterator[tuple[int, str, Record]]:
     for line in _lines(run, METRICS_FILE):
         step = line.pop("step")
-        yield from ((step, f"train/{name}", value) for name, value in line.items())
-        for table in ("metrics", "hook"):
-            yield from ((step, f"{table}/{name}", value) for name, value in _items(line, table))
-        for name, own in _items(line, "environments"):
-            yield step, f"environments/{name}", isinstance(own, dict) and own.get("reward")
-        for part, total in _SHARES.items():
-            if is_number(line.get(part)) and is_number(line.get(total)) and line[total]:
-                yield step, f"share/{part}", line[part] / line[total]
+        yield step, "train", line
+        yield step, "metrics", _table(line, "metrics")
+        yield step, "hook", _table(line, "hook")
+        if each := _table(line, "environments"):
+            yield step, "environments", {name: _table(each, name).get("reward") for name in each}
+        shares = {
+            part: line[part] / line[total]
+            for part, total in _SHARES.items()
+            if is_number(line.get(part)) and is_number(line.get(total)) and line[total]
+        }
+        yield step, "share", shares
 
 
-def _evaluations(run: RunFolder) -> Iterator[tuple[int, str, Any]]:
+def _evaluations(run: RunFolder) -> Iterator[tuple[int, str, Record]]:
     for line in _lines(run, SCORES_FILE):
-        step = line.pop("step")
-        yield from ((step, f"eval/{name}", value) for name, value in line.items())
+        yield line.pop("step"), "eval", line
     steps = evaluated_steps(run)
     for step in {*steps[:: math.ceil(len(steps) / MAX_EVALUATIONS) or 1], *steps[-1:]}:
         named = defaultdict(list)
         for outcome in run.lines(outcomes_file(step)):
-            for name, value in _items(outcome, "metrics"):
+            for name, value in _table(outcome, "metrics").items():
                 if is_number(value):
                     named[name].append(value)
-        yield from ((step, f"eval-metrics/{name}", fmean(own)) for name, own in named.items())
+        yield step, "eval-metrics", {name: fmean(own) for name, own in named.items()}
 
 
 def _lines(run: RunFolder, name: str) -> list[Record]:
     return [line for line in run.lines(name) if type(line.get("step")) is int]
 
 
-def _items(record: Record, key: str) -> list[tuple[str, Any]]:
-    return list(record[key].items()) if isinstance(record.get(key), dict) else []
+def _table(record: Record, key: str) -> Record:
+    return table if isinstance(table := record.get(key), dict) else {}

@@ -2,8 +2,11 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-from burnish.redaction import redact
+from burnish.redaction import redact, secrets
 
 NAME_LIMIT, TEXT_LIMIT = 120, 2000  # characters
 MISSING = "\N{EN DASH}"
@@ -13,11 +16,27 @@ _UNSEEN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
     "\ud800-\udfff\ufeff\ufffe\uffff]"
 )
+_secrets: ContextVar[dict[str, str] | None] = ContextVar("secrets", default=None)
+
+
+@contextmanager
+def one_page() -> Iterator[None]:
+    """Looks the secrets up once, which for each of a page's texts would take most of its time."""
+    token = _secrets.set(secrets())
+    try:
+        yield
+    finally:
+        _secrets.reset(token)
+
+
+def redacted(text: str) -> str:
+    known = _secrets.get()
+    return str(redact(text)) if known is None or any(one in text for one in known) else text
 
 
 def visible(text: str) -> str:
     """Without secrets, and with the characters that would act unseen spelled out."""
-    text = redact(text).replace("\r\n", "\n")
+    text = redacted(text).replace("\r\n", "\n")
     return _UNSEEN.sub(lambda unseen: unseen[0].encode("unicode_escape").decode(), text)
 
 
@@ -25,7 +44,7 @@ def clipped(text: str, limit: int = TEXT_LIMIT) -> str:
     """Its start and its end, where an answer usually is."""
     if len(text) <= limit:
         return text
-    text, half = str(redact(text)), limit // 2  # half a secret would not be known
+    text, half = redacted(text), limit // 2  # half a secret would not be known
     if len(text) <= limit:
         return text
     gap = f"\n[… {len(text) - 2 * half:,} characters left out …]\n" if limit > NAME_LIMIT else "…"
