@@ -11,14 +11,12 @@ from browser import Visit
 
 from burnish.runs.folder import RunFolder
 
-_START = "from burnish.dashboard.ui import ui; ui(port=0)"
-
 
 @contextmanager
 def ui(runs_folder, **variables):
     """Yields its URL, which has no slash at the end."""
     environment = os.environ | {"BURNISH_RUNS": str(runs_folder)} | variables
-    command = [sys.executable, "-c", _START]
+    command = [sys.executable, "-m", "burnish", "ui", "--port=0"]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             line = process.stdout.readline()
@@ -43,7 +41,7 @@ def going(path):
 
 @contextmanager
 def opened(browser, url, width=1440, height=900, own_clock=False, **options):
-    """The visit's `requests` are those for any other origin. A page's `own_clock` can be wound on."""
+    """The visit's `requests` are those for other origins. An `own_clock` stands until wound on."""
     with browser.new_context(viewport={"width": width, "height": height}, **options) as context:
         visit = Visit(page := context.new_page())
 
@@ -60,6 +58,7 @@ def opened(browser, url, width=1440, height=900, own_clock=False, **options):
         page.on("console", lambda message: visit.complaints.append(message.text))
         page.on("pageerror", lambda error: visit.complaints.append(str(error)))
         if own_clock:
-            page.clock.install()
+            page.clock.install(time=0)
+            page.clock.pause_at(3600)
         page.goto(url)
         yield visit

@@ -10,6 +10,7 @@ from dashboard import going, opened, ui
 from playwright.sync_api import expect
 from reported import EVERYTHING, HOSTILE, edit, hostile_run, loophole_run, step_line
 from test_report_browser import CLIPPED_LABELS, LOWEST_CONTRAST, SIDEWAYS
+from waiting import eventually
 
 import burnish
 from burnish.dashboard.links import run_url, url
@@ -205,10 +206,14 @@ def test_a_real_run_is_watched_cancelled_and_talked_to(
     visiting, runs, project, supervised, monkeypatch
 ):
     monkeypatch.setenv("BURNISH_RUNS", str(runs))
-    project.configure(train="max_steps = 100000", rest="[eval]\nmax_examples = 0")
+    project.configure(
+        train="max_steps = 100000\nlearning_rate = 1e-2", rest="[eval]\nmax_examples = 0"
+    )
     burnish.train(project.config, detach=True, quiet=True)
     try:
         with visiting("/runs/job") as page:
+            eventually(lambda: burnish.Run("job").status().step >= 20, every=0.1)
+            tick(page)
             expect(page.locator("figure", has_text="Training loss")).to_be_visible()
             page.get_by_role("button", name="Cancel run").click()
             page.get_by_role("button", name="Keep it going").click()
