@@ -12,6 +12,7 @@ from burnish.cli.output import JsonFlag, print_json, progress_stream, reporting_
 from burnish.display.text import write
 from burnish.errors import InputError, shorten
 from burnish.invocation import command
+from burnish.runs.folder import is_run_name
 
 app = typer.Typer(no_args_is_help=True, help="Write, check, score and screen environments.")
 
@@ -32,9 +33,12 @@ def setup(
         written = [f"{len(tasks):,} files in {folder / 'tasks'}"] * bool(tasks)
         for what in (*written, *(file for file in files if file not in tasks)):
             write(f"wrote {what}", sys.stdout)
-        steps = [command("env", "test", sft if tasks else grpo), command("train", sft)]
-        if tasks:
+        if tasks:  # its GRPO config goes on from the run called sft
+            steps = [command("env", "test", sft), command("train", sft)]
             steps += [command("env", "screen", grpo, "--whole-dev"), command("train", grpo)]
+        else:  # or a second starter's run would have the first one's name
+            name = ("--name", folder.name) if is_run_name(folder.name) else ()
+            steps = [command("env", "test", grpo), command("train", sft, *name)]
         write("\nnext  " + "\n      ".join(steps), sys.stdout)
 
 

@@ -46,6 +46,7 @@ def run_server(
     with bound(host, port, has_key=True) as listener, Team.opened(settings) as team:
         app = build_app(team)
         _hide_variables()
+        team.site.runs()  # so that even the first page finds the ended runs already read
         listen(listener)  # before a key is made, which an error would leave unseen
 
         def announce(url: str) -> None:

@@ -1,5 +1,6 @@
 """The runs as their folders have them, with their owners and with what waits in the queue."""
 
+import re
 import shutil
 import time
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from burnish.server.lookup import unknown_run
 from burnish.server.owners import Owners, Thing, deed_of, require_owner
 
 _ENDING_SECONDS = 2
+_PROJECT = r"/\S*/projects/[0-9a-f]{16}/"  # the rest of such a path is the member's own
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def _together(
     if not job or job.state == "done":
         return stored and stored.model_copy(update={"owner": owner})
     failure, news = failure_of(job), dict[str, Any](owner=owner)
-    error = failure and str(failure.error())
+    error = failure and re.sub(_PROJECT, "", str(failure.error()))
     if not stored:
         about = {"algorithm": job.algorithm, "model": job.model, "created": job.created}
         news |= {"owner": owner or job.owner, "error": error, **about}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Literal, NamedTuple, TypeVar
 
-from burnish.redaction import redact
+from burnish.experiments.reports.text import redacted
 
 _MATCHES_KEPT, _AROUND_A_MATCH = 3, 80  # in a text that is clipped; characters
 _SPACES = str.maketrans({" ": "·", "\t": r"\t", "\n": r"\n"})
@@ -41,7 +41,7 @@ class Excerpt:
     items: int = 200  # messages, and calls or arguments within one
 
     def pieces(self, text: str) -> Iterator[Piece]:
-        text, phrase = redact(text), folded(self.phrase)  # half a secret would not be known
+        text, phrase = redacted(text), folded(self.phrase)  # half a secret would not be known
         lower = folded(text) if phrase else ""
         body, shown = (len(text) - len(text.lstrip()), len(text.rstrip())), 0
         for start, end in self._windows(len(text), lower, phrase):
