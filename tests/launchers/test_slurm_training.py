@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from slurm_cluster import NODES
+from team import ServerProcess
 from waiting import until
 
 import burnish
@@ -185,3 +186,27 @@ def test_a_sweep_is_one_array_after_its_canary_and_a_task_requeues_only_itself(j
     assert [slurm.jobs(run.manifest()["id"]) for run in runs] == [[canary], [first], [last]]
     assert [slurm.field(one, "RestartCnt") for one in (canary, first, last)] == ["0", "0", "1"]
     assert len({(run.adapter / "adapter_model.safetensors").read_bytes() for run in runs}) == 3
+
+
+def test_a_team_server_queues_for_the_cluster_and_finds_its_job_again(job, project, monkeypatch):
+    gates = REWARD.replace('Path("', f'Path("{project.folder}/').replace("runs/", "server/runs/")
+    project.write("data/environment.py", gates)
+    project.write("hold", "1")
+    with ServerProcess(project.folder / "server") as server:
+        server.log_in(monkeypatch, server.new_key("ada"))
+        job.run = RunFolder(server.runs / "job")
+        job.launch()
+        until(Path("held").exists)
+        options = {"name": "next", "launch": True, "detach": True, "skip_check": True}
+        assert burnish.train("job.toml", **options).waiting.startswith("1 job(s) ahead")
+        burnish.Run("next").cancel()
+
+        (order,) = burnish.list_jobs()
+        server.stop()
+        server.kill_job(order.id)  # as when the login node restarts
+        server.start()
+        project.write("hold", "99")
+        until(lambda: not burnish.list_jobs())
+        status = burnish.Run("job").status()
+    assert (status.state, status.job, status.attempts, status.owner) == ("done", job.id, 1, "ada")
+    assert len(job.events("submitted")) == 1

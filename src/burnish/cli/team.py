@@ -3,10 +3,12 @@
 import getpass
 import os
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from burnish.cli import env
 from burnish.cli.output import JsonFlag, print_json, print_json_list, reporting_errors
@@ -34,7 +36,31 @@ def ui(port: Port = 8100) -> None:
         ui(port=port)
 
 
-@app.command(rich_help_panel=_PANEL)
+class _ServerCommand(TyperCommand):
+    """Bad usage is bad configuration too."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _failing_in_one_line():
+            try:
+                return super().parse_args(ctx, args)
+            except typer.TyperException as error:
+                from burnish.serving.address import ServerError
+
+                raise ServerError(error.format_message()) from None
+
+
+@contextmanager
+def _failing_in_one_line() -> Iterator[None]:
+    """For a service manager's log."""
+    with reporting_errors("Stopped."):
+        try:
+            yield
+        except BurnishError as error:
+            error.cause, error.mend = " ".join(f"{error.cause} {error.mend}".split()), ""
+            raise
+
+
+@app.command(cls=_ServerCommand, rich_help_panel=_PANEL)
 def server(
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Port = 8200,
@@ -63,22 +89,18 @@ def server(
     """Serve the runs folder to a team, with a queue and a dashboard. Members' code runs here."""
     from burnish.server.running import run_server
 
-    with reporting_errors("Stopped."):
-        try:
-            run_server(
-                host=host,
-                port=port,
-                concurrency=concurrency,
-                gpus=gpus,
-                max_models=max_models,
-                max_upload_mb=max_upload_mb,
-                share=share or (),
-                data=data,
-                new_admin_key=new_admin_key,
-            )
-        except BurnishError as error:  # in one line, for a service manager's log
-            error.cause, error.mend = " ".join(f"{error.cause} {error.mend}".split()), ""
-            raise
+    with _failing_in_one_line():
+        run_server(
+            host=host,
+            port=port,
+            concurrency=concurrency,
+            gpus=gpus,
+            max_models=max_models,
+            max_upload_mb=max_upload_mb,
+            share=share or (),
+            data=data,
+            new_admin_key=new_admin_key,
+        )
 
 
 @app.command(rich_help_panel=_PANEL)

@@ -31,9 +31,10 @@ class Follower:
         """Raises the job's error. It has no result yet only if it is detached."""
         job = self._submit(order)
         self._folder = job.folder
-        if not job.is_new:
-            self._say("This is already going." + " Following it; Ctrl-C leaves it." * (not detach))
         with leaving_on_hangup(True), self._stopping(job):
+            if not job.is_new:
+                following = " Following it; Ctrl-C leaves it." * (not detach)
+                self._say(f"This is already going.{following}")
             while self._tell(job) or (_is_going(job) and not (detach and job.is_accepted)):
                 time.sleep(0 if job.lines else POLL_SECONDS)
                 job = self._server.persist(
@@ -48,11 +49,14 @@ class Follower:
 
     def _submit(self, order: Order) -> JobNews:
         """An order that arrives twice makes one job, so it is safe to send it again."""
-        for _ in range(_TRIES - 1):
-            with suppress(Unreachable):
-                return self._server.call("POST", route("jobs"), JobNews, order)
-            time.sleep(_RETRY_SECONDS)
-        return self._server.call("POST", route("jobs"), JobNews, order)
+        try:
+            for _ in range(_TRIES - 1):
+                with suppress(Unreachable):
+                    return self._server.call("POST", route("jobs"), JobNews, order)
+                time.sleep(_RETRY_SECONDS)
+            return self._server.call("POST", route("jobs"), JobNews, order)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"The job may have arrived: see {command('queue')}") from None
 
     def _tell(self, job: JobNews) -> bool:
         """Says whether there were lines, since more may follow."""

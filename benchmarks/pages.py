@@ -1,6 +1,6 @@
 """Times every page of a real `burnish ui` until Chromium has loaded and drawn it.
 
-    python benchmarks/dashboard.py
+    python benchmarks/pages.py [--team]
 
 There are 1,000 runs. One has 100,000 rollouts, 2,000 held-out tasks and a log of 50 MB. The first
 visit to a page is the first that the server and the browser see of it, but its files have just been
@@ -14,17 +14,19 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode
 
 from rollout_records import HACK, write_rollouts
 
-TESTS = Path(__file__).parents[1] / "tests"
-sys.path.insert(0, str(TESTS))  # first, since this file has the name of one there
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from browser import NO_CHROMIUM, chromium, find_chromium  # noqa: E402
-from dashboard import opened, ui  # noqa: E402
-from reported import ARMS, loophole_run  # noqa: E402
+from browser import NO_CHROMIUM, chromium, find_chromium
+from dashboard import opened, ui
+from reported import ARMS, loophole_run
+from team import ServerProcess
 
 GROUPS, GROUP_SIZE, HELD_OUT, LOG_BYTES, OVERLAID = 10, 8, 2000, 50_000_000, 12
 DRAWN = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
@@ -82,11 +84,23 @@ def seconds_to_open(page, address: str) -> tuple[float, float]:
     return seconds, time.perf_counter() - start
 
 
+@contextmanager
+def served(folder: Path, to_a_team: bool) -> Iterator[tuple[str, str | None]]:
+    """Its address, and the key that it asks for."""
+    if to_a_team:
+        with ServerProcess(folder) as server:
+            yield server.url, server.admin
+    else:
+        with ui(folder / "runs") as url:
+            yield url, None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--rollouts", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=5, help="later visits to each page")
+    parser.add_argument("--team", action="store_true", help="time `burnish server` instead")
     given = parser.parse_args()
     if not find_chromium():
         parser.error(NO_CHROMIUM)
@@ -94,14 +108,16 @@ def main() -> None:
         parser.error(f"it takes over {OVERLAID} runs, 4,000 rollouts and one repeat")
     steps = given.rollouts // (GROUPS * GROUP_SIZE)
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
-        write_runs(Path(folder), given.runs, steps)
+        write_runs(Path(folder, "runs"), given.runs, steps)
         start = time.perf_counter()
-        with ui(folder) as url:
+        with served(Path(folder), given.team) as (url, key):
             print(f"{given.runs:,} runs and {steps * GROUPS * GROUP_SIZE:,} rollouts")
-            print(f"`burnish ui` was ready in {time.perf_counter() - start:.2f} s\n")
+            print(f"It was ready in {time.perf_counter() - start:.2f} s\n")
             print("| page, in ms | first visit | its search done | later, median |")
             print("|---|--:|--:|--:|")
             with opened(browser, f"{url}/static/icon.svg") as visit:
+                if key:
+                    visit.page.request.post(f"{url}/login", form={"key": key}, max_redirects=0)
                 for name, path in pages(steps).items():
                     visits = range(1 + given.repeats)
                     first, *later = (seconds_to_open(visit.page, url + path) for _ in visits)

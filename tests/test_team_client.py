@@ -1,0 +1,164 @@
+"""What a client stores and sends, to a real server whose queue stands still."""
+
+import json
+import os
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+from team import paused_server
+
+import burnish
+from burnish.client import login as logins
+
+ADAPTER = Path(__file__).with_name("fixtures") / "format_1/runs/job/adapter"
+SECRET = "a value that must stay here"
+
+
+@pytest.fixture
+def server(project, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+    with paused_server(monkeypatch, tmp_path_factory.mktemp("runs"), max_upload_mb=1) as server:
+        server.log_in(monkeypatch, server.new_key("ada"))
+        yield server
+
+
+@pytest.fixture
+def sent(server):
+    """Submits a config, and gives it and the other files as the server has them."""
+
+    def send(config, **options):
+        burnish.train(config, detach=True, **options)
+        project = server.table.active()[-1].folder.ticket().order.project
+        entry = server.team.files.folder / project.files[project.entry].sha256
+        home = Path(project.entry).parent
+        others = {os.path.relpath(name, home) for name in project.files if name != project.entry}
+        return tomllib.loads(entry.read_text()), others
+
+    return send
+
+
+def tree(folder):
+    return {
+        str(path.relative_to(folder)): path.is_file()
+        and (path.read_bytes(), os.access(path, os.X_OK))
+        for path in folder.rglob("*")
+    }
+
+
+def test_a_login_is_tried_first_kept_private_and_sent_to_no_other_server(server, monkeypatch):
+    monkeypatch.delenv("BURNISH_SERVER")
+    monkeypatch.delenv("BURNISH_SERVER_KEY")
+    with pytest.raises(burnish.InputError, match="wrong, or was revoked"):
+        burnish.login(server.url, "burnish_wrong")
+    assert logins.current() is None
+    assert burnish.login(f" {server.url}/ ", f"{server.admin}\n").role == "admin"
+    assert logins.login_file().stat().st_mode & 0o777 == 0o600
+    assert server.admin not in repr(logins.current())
+
+    monkeypatch.setenv("BURNISH_SERVER", "http://localhost:1")
+    with pytest.raises(burnish.InputError, match="for which there is no key"):
+        logins.current()
+    monkeypatch.delenv("BURNISH_SERVER")
+    logins.login_file().write_text("[]")
+    with pytest.raises(burnish.InputError, match="stored login cannot be read"):
+        burnish.list_runs()
+    assert [burnish.logout(), burnish.logout()] == [True, False]
+    with pytest.raises(burnish.InputError, match="none is logged in"):
+        burnish.list_jobs()
+
+
+@pytest.mark.parametrize(
+    "url", ["", "host:8200", "ftp://a", "http://a/v1", "http://a:x", "http://ada:hunter2@a"]
+)
+def test_what_is_no_servers_address_is_refused(url):
+    with pytest.raises(burnish.InputError, match="address") as refusal:
+        logins.checked_url(url)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_version_follows_from_its_files_and_comes_back_as_it_was(server, project):
+    project.write("data/tools/run it.sh", "echo é\r\n").chmod(0o755)
+    (project.folder / "data/empty").mkdir()
+    first, before = burnish.push_environment("data"), tree(project.folder / "data")
+    os.utime("data/train.jsonl", (0, 0))
+    assert burnish.push_environment(project.folder / "data").id == first.id
+    project.reward("1")
+    second = burnish.push_environment("data")
+    assert [one.id for one in burnish.list_environments()] == [second.id, first.id]
+
+    assert tree(burnish.pull_environment(first.id, "first")) == before
+    assert tree(burnish.pull_environment("data", "latest")) == tree(project.folder / "data")
+    with pytest.raises(burnish.InputError, match="has that name already"):
+        burnish.pull_environment(first.id)
+    stored = next(server.team.files.folder.iterdir())
+    stored.chmod(0o644)
+    stored.write_text("damaged")
+    with pytest.raises(burnish.RunError, match="damaged"):
+        burnish.pull_environment(second.id, "third")
+    assert not Path("third").exists()
+
+
+def test_secrets_stay_behind(server, project, monkeypatch, capsys):
+    monkeypatch.setenv("JUDGE_API_KEY", SECRET)
+    for name, text in {".env": "A=1", "id_rsa": "key", "notes.txt": "x" * 99 + SECRET}.items():
+        project.write(f"data/{name}", text)
+    (project.folder / "data/innocent.txt").symlink_to("id_rsa")
+    (project.folder / "data/loop").symlink_to(".")
+    assert burnish.push_environment("data").files == 2
+    assert "hold a secret: id_rsa, innocent.txt, notes.txt" in capsys.readouterr().err
+
+    project.configure(rest=f"# {SECRET}")
+    with pytest.raises(burnish.InputError, match="config holds the value of JUDGE_API_KEY"):
+        burnish.train("job.toml")
+    project.reward(repr(SECRET))
+    with pytest.raises(burnish.InputError, match=r"environment\.py holds the value of JUDGE"):
+        burnish.push_environment("data")
+    assert not [path for path in server.team.files.folder.iterdir() if SECRET in path.read_text()]
+
+
+def test_harbors_tasks_are_sent_whole_or_not_at_all(server, project):
+    for name in ("task.toml", "environment/.bashrc", "environment/id_rsa"):
+        project.write(f"tasks/one/{name}", "")
+    pushed = burnish.push_environment("harbor:tasks")
+    assert tree(burnish.pull_environment(pushed.id, "copy")) == tree(project.folder / "tasks")
+    (project.folder / "tasks/one/link").symlink_to(project.config)
+    with pytest.raises(burnish.InputError, match="link within a task"):
+        burnish.push_environment("harbor:tasks")
+
+
+def test_a_config_takes_what_it_names_from_wherever_that_is(project, sent):
+    project.write("code/loss.py", "")
+    project.write("unrelated.txt", "")
+    shutil.copytree(ADAPTER, "earlier")
+    project.write(
+        "configs/job.toml",
+        f'model = {json.dumps(str(project.model))}\nalgorithm = "grpo"\n'
+        f"[environment]\nid = {json.dumps(str(project.folder / 'data'))}\n"
+        '[train]\nloss = "../code/loss.py:mine"\ninit_from_adapter = "../earlier"\n',
+    )
+    config, files = sent("configs/job.toml", overrides={"train.max_steps": 2})
+    assert (config["model"], config["environment"]["id"]) == (str(project.model), "../data")
+    assert config["train"]["max_steps"] == 2
+    assert files == {
+        *("../data/train.jsonl", "../data/dev.jsonl", "../code/loss.py"),
+        *("../earlier/adapter_config.json", "../earlier/adapter_model.safetensors"),
+    }
+
+
+def test_a_dict_is_sent_as_a_config_and_a_lone_file_without_its_neighbours(project, sent):
+    environment = {"id": Path("data/train.jsonl")}
+    config, files = sent({"model": "a/b", "algorithm": "sft", "environment": environment})
+    assert (config["environment"]["id"], files) == ("data/train.jsonl", {"data/train.jsonl"})
+    assert [one.name for one in burnish.list_environments()] == ["train"]
+
+
+def test_too_much_is_refused_unless_the_server_may_have_it(server, project, sent, capsys):
+    project.write("data/large.txt", "x" * 10**6)
+    with pytest.raises(burnish.InputError, match="this has more"):
+        sent("job.toml")
+    assert not [*server.team.files.folder.iterdir()]
+    config, files = sent("job.toml", overrides={"environment.id": str(project.folder / "data")})
+    assert (config["environment"]["id"], files) == (str(project.folder / "data"), set())
+    assert "too large to send" in "".join(capsys.readouterr())
