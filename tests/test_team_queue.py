@@ -72,6 +72,8 @@ def member(project, monkeypatch, request):
         "AWS_SECRET_ACCESS_KEY": "a secret by its name",
         "DATABASE_URL": "one by no rule at all",
         "HF_HUB_TOKEN": "one among those that are passed on",
+        "HF_TOKEN": "one among those that are passed on",
+        "SBATCH_ACCOUNT": "lab",
         "HTTPS_PROXY": "http://user:password@127.0.0.1:9",
         "TEAM_TOKEN": "one that the admin shares",
     }
@@ -143,7 +145,7 @@ def test_a_job_gets_its_own_gpus_and_secrets_and_none_of_the_servers(member):
     one, two = member.loading("one"), member.loading("two")
     assert (one["CUDA_VISIBLE_DEVICES"], two["CUDA_VISIBLE_DEVICES"]) == ("4", "5,6")
     assert (one["JUDGE_KEY"], "JUDGE_KEY" in two) == ("the member's own", False)
-    assert one["TEAM_TOKEN"] == "one that the admin shares"
+    assert (one["TEAM_TOKEN"], one["SBATCH_ACCOUNT"]) == ("one that the admin shares", "lab")
     withheld = {"AWS_SECRET_ACCESS_KEY", "DATABASE_URL", "HF_HUB_TOKEN", "HTTPS_PROXY"}
     assert not withheld & one.keys()
     assert member.server.admin not in json.dumps(one)

@@ -10,6 +10,7 @@ from typing import Any
 
 from burnish.client.login import KEY_VARIABLE, LOCAL, SERVER_VARIABLE
 from burnish.errors import shorten
+from burnish.launch.slurm.commands import DEFAULTS as SBATCH_DEFAULTS
 from burnish.redaction import secrets
 from burnish.runs.folder import runs_root
 from burnish.serving.address import ServerError
@@ -22,7 +23,9 @@ _INHERITED = (
     *("XDG_CACHE_HOME", "LD_LIBRARY_PATH", "SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "*_proxy"),
     *("HF_HOME", "HF_ENDPOINT", "HF_HUB_*", "HF_DATASETS_*", "TOKENIZERS_*", "TRANSFORMERS_*"),
     *("CUDA_*", "NCCL_*", "GLOO_*", "PYTORCH_*", "TORCH_*", "TRITON_*", "OMP_*", "MKL_*", "CC"),
-    *("SLURM_CONF", "RAY_ADDRESS", "WANDB_MODE", "WANDB_BASE_URL"),
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET", *SBATCH_DEFAULTS, "RAY_ADDRESS"),
+    *("RAY_API_SERVER_ADDRESS", "MODAL_ENVIRONMENT", "WANDB_MODE", "WANDB_BASE_URL"),
+    *("DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "XDG_RUNTIME_DIR"),
 )
 _LOGIN_IN_URL = re.compile(r"^(\w+://)?[^/]*@")
 
@@ -73,12 +76,12 @@ class Settings:
 
     def variables(self) -> dict[str, str]:
         """All that a member's code is given of the server's environment."""
-        hidden = {*secrets().values()}
+        hidden = secrets()  # by value, since two variables may hold the same one
         inherited = {
             name: value
             for name, value in os.environ.items()
             if any(fnmatchcase(name, pattern) for pattern in _INHERITED)
-            and not (name in hidden or _LOGIN_IN_URL.match(value))
+            and not (value in hidden or _LOGIN_IN_URL.match(value))
         }
         own = {"BURNISH_RUNS": str(self.runs), SERVER_VARIABLE: LOCAL}
         return inherited | {name: os.environ[name] for name in self.shared} | own
