@@ -147,7 +147,10 @@ def test_members_change_only_their_own_runs(server):
         assert "--name" in order(server, bob, name).json()["error"]["message"]
     assert server.ask(bob, "POST", "/api/deployments", json={"run": "job"}).status_code == 403
     scoring = {"kind": "eval", "run": "job", "project": server.upload(bob, {"p/e": ""}, "p/e")}
-    assert server.ask(bob, "POST", "/api/jobs", json=scoring | {"split": "test"}).status_code == 403
+    starting = {"run": None, "overrides": {"train.init_from_adapter": "job/step-4"}}
+    for way in ({}, {"run": None, "model": "job"}, starting):
+        testing = scoring | way | {"split": "test"}
+        assert server.ask(bob, "POST", "/api/jobs", json=testing).status_code == 403
     assert server.ask(bob, "POST", "/api/jobs", json=scoring).is_success
     for method, path in (("GET", ""), ("POST", "/cancel"), ("DELETE", "/export")):
         assert server.ask(bob, method, f"/api/jobs/{job}{path}").status_code == 403
@@ -155,6 +158,8 @@ def test_members_change_only_their_own_runs(server):
 
     cancelled = server.ask(ada_again, "POST", "/api/runs/mine/cancel", json={})
     assert cancelled.json()["state"] == "cancelled"
+    server.ask(server.admin, "POST", "/api/jobs", json={"kind": "resume", "run": "mine"})
+    assert server.ask(ada, "POST", "/api/runs/mine/cancel", json={}).json()["owner"] == "ada"
     assert server.ask(server.admin, "DELETE", "/api/runs/mine").is_success
     assert server.ask(server.admin, "DELETE", "/api/runs/job").is_success
     assert server.ask(bob, "GET", "/api/runs").json() == []

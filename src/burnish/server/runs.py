@@ -89,14 +89,15 @@ class TeamSite:
         self.queue.table.forget_run(name)
         shutil.rmtree(self.queue.intake.settings.data / project_of(thing), ignore_errors=True)
 
-    def resumed(self, order: ResumeOrder, viewer: Viewer) -> Order:
-        """A run that never got as far as a folder is resumed by its first order."""
+    def resumed(self, order: ResumeOrder, viewer: Viewer) -> tuple[Order, Viewer]:
+        """A run that never got as far as a folder is resumed by its first order, as its owner's."""
         if self._own(viewer, order.run).exists():
-            return order
-        first = self.queue.table.last_trainings(order.run)[order.run].folder.ticket().order
-        if not isinstance(first, TrainOrder):
+            return order, viewer
+        job = self.queue.table.last_trainings(order.run).get(order.run)
+        if not (job and isinstance(first := job.folder.ticket().order, TrainOrder)):
             raise unknown_run(order.run)
-        return first.model_copy(update={"secrets": order.secrets, "launch": order.launch})
+        again = first.model_copy(update={"secrets": order.secrets, "launch": order.launch})
+        return again, Viewer(job.owner, viewer.role)
 
     async def chat(self, viewer: Viewer, body: dict[str, Any], base: bool) -> Response:
         require_role(viewer, "member")

@@ -24,7 +24,7 @@ from burnish.experiments.identity import leaves
 from burnish.experiments.sweeps.file import SweepFile
 from burnish.experiments.sweeps.jobs import jobs_of, pick
 from burnish.experiments.sweeps.study import check_concurrency, record_of
-from burnish.runs.folder import RunFolder
+from burnish.runs.folder import RunFolder, is_run_name
 from burnish.server.environments import Environments
 from burnish.server.files import Files
 from burnish.server.jobs.folder import Ticket
@@ -112,18 +112,24 @@ class Intake:
 
     def _evaluate(self, order: EvalOrder, viewer: Viewer) -> Request:
         if order.run is not None:
-            run = existing_run(order.run, with_step=True)
-            if order.split == "test":
-                mend = "A score on test is recorded in the run."
-                self.owners.require(viewer, Thing("run", run.name), mend)
+            existing_run(order.run, with_step=True)
         with self._glimpse(order.project) as (root, entry):
             settings = ConfigSource.read(entry, order.overrides).overridden()
-        ids = [v for key, v in leaves(settings) if ENVIRONMENT_KEYS.fullmatch(".".join(key))]
+        stated = {".".join(key): value for key, value in leaves(settings)}
+        scored = order.run or order.model or stated.get("train.init_from_adapter")
+        if order.split == "test" and isinstance(scored, str):
+            self._require_own_test(scored.partition("/")[0], viewer)
+        ids = [value for key, value in stated.items() if ENVIRONMENT_KEYS.fullmatch(key)]
         ticket = Ticket(order=order, name=order.run or order.model or entry.stem)
         self._pin(
             ticket, entry.parent.relative_to(root), [*ids, order.environment, *order.also], viewer
         )
         return Request(ticket, slots=1)
+
+    def _require_own_test(self, name: str, viewer: Viewer) -> None:
+        if is_run_name(name) and RunFolder.named(name).exists():  # or else it is a model
+            mend = "A score on test is recorded in the run."
+            self.owners.require(viewer, Thing("run", name), mend)
 
     def _pin(self, ticket: Ticket, home: Path, ids: Iterable[Any], viewer: Viewer) -> None:
         """An id without a version means the one that is the latest now."""

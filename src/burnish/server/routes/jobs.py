@@ -19,7 +19,7 @@ router = APIRouter(prefix="/api", tags=["jobs"])
 def submit_job(viewer: Member, team: Here, order: Annotated[Order, Body()]) -> JobNews:
     """An order that equals one that is queued or running gives that job."""
     if isinstance(order, ResumeOrder):
-        order = team.site.resumed(order, viewer)
+        order, viewer = team.site.resumed(order, viewer)
     return team.queue.submit(order, viewer)
 
 
