@@ -8,6 +8,8 @@ from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, 
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from anyio.to_thread import current_default_thread_limiter
+
 from burnish.dashboard.local import LocalSite
 from burnish.hosting.pool import Pool
 from burnish.runs.locks import try_lock
@@ -18,7 +20,7 @@ from burnish.server.files import Files
 from burnish.server.jobs.intake import Intake
 from burnish.server.jobs.queue import Queue
 from burnish.server.jobs.scheduler import TICK_SECONDS, Scheduler
-from burnish.server.jobs.table import JobTable
+from burnish.server.jobs.table import MAX_WAITING, JobTable
 from burnish.server.keys import Keys
 from burnish.server.owners import Owners
 from burnish.server.runs import TeamSite
@@ -28,6 +30,9 @@ from burnish.serving.address import ServerError
 DATABASE_FILE = "server.sqlite"
 _JOBS_KEPT, _EXPORTS_KEPT = timedelta(days=7), timedelta(hours=6)
 _RELOAD_SECONDS, _TIDY_SECONDS, _AFTER_A_FAULT_SECONDS = 5, 3600, 5
+_THREADS = (
+    2 * MAX_WAITING
+)  # a cancel holds one until its job has saved, and every request needs one
 
 
 class Team:
@@ -62,6 +67,7 @@ class Team:
 
     @asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
+        current_default_thread_limiter().total_tokens = _THREADS
         chores = {
             partial(asyncio.to_thread, self.queue.scheduler.tick): TICK_SECONDS,
             partial(asyncio.to_thread, self.tidy): _TIDY_SECONDS,
