@@ -141,6 +141,8 @@ class JobTable:
             self.forget(row)
 
     def _twin(self, request: Request, viewer: Viewer) -> Row | None:
+        if request.ticket.order.kind == "export":  # whoever fetched it first would remove it
+            return None
         if not request.claims:
             query = f"{_ACTIVE} AND owner = ? AND fingerprint = ?"
             equal = self._select(query, viewer.name, request.fingerprint)
