@@ -2,16 +2,23 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
-from team import ServerProcess
+from team import ServerProcess, paused_server
 from waiting import eventually
 
 import burnish
+from burnish.runs.folder import RunFolder, now
+from burnish.server.jobs.folder import JobFolder
+from burnish.server.jobs.scheduler import Scheduler
+
+STORED = Path(__file__).with_name("fixtures") / "format_1"
 
 # It says that it is loading, and with what variables. It then waits for its gate, and fails.
 WAITING = """
@@ -188,3 +195,69 @@ def test_a_published_version_is_laid_out_for_the_job_that_names_it(member, proje
             burnish.train("job.toml", overrides={"environment.id": id_}, quiet=True)
     with pytest.raises(burnish.InputError, match="no environment 'team:nobody/waits'"):
         burnish.train("job.toml", overrides={"environment.id": "team:nobody/waits"}, quiet=True)
+
+
+@pytest.fixture
+def paused(tmp_path, monkeypatch):
+    """With two places, and one finished run, "job"."""
+    shutil.copytree(STORED / "runs", tmp_path / "runs")
+    with paused_server(monkeypatch, tmp_path / "runs", concurrency=2) as server:
+        server.log_in(monkeypatch, server.admin)
+        yield server
+
+
+def queued(server, name, **state):
+    config = 'model = "/no/model"\nalgorithm = "sft"\n[environment]\nid = "lookup"'
+    order = {"kind": "train", "name": name}
+    order["project"] = server.upload(server.admin, {"job.toml": config}, "job.toml")
+    row = server.table.find(server.ask(server.admin, "POST", "/api/jobs", json=order).json()["id"])
+    server.table.update(row, is_checked=True, **state)
+    return row
+
+
+def test_a_slow_check_keeps_its_own_place_and_holds_up_no_other(paused, monkeypatch):
+    started = []
+    monkeypatch.setattr(Scheduler, "_start", lambda _, row, *how: started.append((row.name, *how)))
+    with queued(paused, "slow", state="checking").folder.claim():
+        queued(paused, "second")
+        queued(paused, "third")
+        Scheduler(paused.table, paused.team.settings).tick()
+    assert started == [("second", "running", [1])]
+    assert "being checked" in burnish.Run("slow").status().waiting
+
+
+def test_cancels_that_wait_do_not_keep_the_server_from_answering(paused, monkeypatch):
+    row, waiting = queued(paused, "slow", state="running", starts=1), []
+    monkeypatch.setattr(JobFolder, "ask_to_stop", lambda _: waiting.append(1))
+    with ThreadPoolExecutor(many := 50) as threads, ExitStack() as at_the_end:
+        at_the_end.callback(paused.table.end, row, "cancelled")
+        for _ in range(many):
+            threads.submit(paused.ask, paused.admin, "POST", f"/api/jobs/{row.id}/cancel")
+        eventually(lambda: len(waiting) == many, seconds=30)
+        assert len(burnish.list_jobs()) == 1
+
+
+def test_a_run_that_is_started_again_never_shows_its_last_ending(paused, monkeypatch):
+    queued(paused, "job", state="running", started=now(), starts=1)
+    local, read = paused.team.site.local, paused.team.site.local.status
+
+    def just_before_the_launch(name):
+        before = read(name)
+        RunFolder.named(name).record("submitted")
+        return before
+
+    monkeypatch.setattr(local, "status", just_before_the_launch)
+    assert paused.team.site.status("job").state == "queued"
+
+
+def test_a_job_that_was_started_again_lets_a_command_detach(paused):
+    """It may only follow its run, which went on at a cluster, and so launch nothing."""
+    row = queued(paused, "job", state="running", started=now(), starts=2)
+    assert paused.ask(paused.admin, "GET", f"/api/jobs/{row.id}").json()["is_accepted"]
+
+
+def test_equal_exports_share_no_files_that_either_might_remove(paused):
+    order = {"kind": "export", "run": "job"}
+    assert all(
+        paused.ask(paused.admin, "POST", "/api/jobs", json=order).json()["is_new"] for _ in "ab"
+    )

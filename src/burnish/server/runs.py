@@ -19,7 +19,7 @@ from burnish.runs.folder import RunFolder, is_run_name
 from burnish.runs.status import RunStatus
 from burnish.server.gate import require_role, viewer_of
 from burnish.server.jobs.intake import project_of
-from burnish.server.jobs.queue import Queue, failure_of, has_launched
+from burnish.server.jobs.queue import CHECKING, Queue, failure_of, has_launched
 from burnish.server.jobs.table import Row
 from burnish.server.lookup import unknown_run
 from burnish.server.owners import Owners, Thing, deed_of, require_owner
@@ -41,12 +41,14 @@ class TeamSite:
         # Jobs first: one that ends meanwhile is then shown as going, and never as missing.
         jobs, owners = self.queue.table.last_trainings(), self.owners.everything()
         reasons = self.queue.reasons(self.queue.table.active())
+        launched = {name for name, job in jobs.items() if _is_launched(job)}
         stored = {status.name: status for status in self.local.runs()}
         found = []
         for name in {*stored, *jobs}:
             deed = deed_of(name, stored[name].created) if name in stored else ""
             owner = owners.get(deed) or owners.get(Thing("run", name).claim)
-            found.append(_together(stored.get(name), jobs.get(name), owner, reasons))
+            job, is_launched = jobs.get(name), name in launched
+            found.append(_together(stored.get(name), job, is_launched, owner, reasons))
         return sorted(filter(None, found), key=lambda one: (_moment(one), one.name))
 
     def status(self, name: str) -> RunStatus:
@@ -54,8 +56,9 @@ class TeamSite:
             raise unknown_run(name)
         job = self.queue.table.last_trainings(name).get(name)
         reasons = self.queue.reasons(self.queue.table.active()) if job and job.is_active else {}
+        is_launched = _is_launched(job)
         stored = self.local.status(name) if RunFolder.named(name).exists() else None
-        if not (status := _together(stored, job, self.owners.of_run(name), reasons)):
+        if not (status := _together(stored, job, is_launched, self.owners.of_run(name), reasons)):
             raise unknown_run(name)
         return status
 
@@ -111,8 +114,17 @@ class TeamSite:
         return RunFolder.named(name)
 
 
+def _is_launched(job: Row | None) -> bool:
+    """Asked before the run is read, or its last ending might pass for that of this launch."""
+    return bool(job and job.state != "done" and has_launched(job))
+
+
 def _together(
-    stored: RunStatus | None, job: Row | None, owner: str | None, reasons: dict[str, str]
+    stored: RunStatus | None,
+    job: Row | None,
+    is_launched: bool,
+    owner: str | None,
+    reasons: dict[str, str],
 ) -> RunStatus | None:
     if not job or job.state == "done":
         return stored and stored.model_copy(update={"owner": owner})
@@ -123,14 +135,14 @@ def _together(
         news |= {"owner": owner or job.owner, "error": error, **about}
         news |= {"state": "queued" if job.is_active else job.state}
         stored = RunStatus(name=job.name, path=RunFolder.named(job.name).path, state="queued")
-    elif stored.state in ("queued", "running") or has_launched(job):
+    elif stored.state in ("queued", "running") or is_launched:
         return stored.model_copy(update=news)
     elif job.is_active:
         news |= {"state": "queued", "error": None, "verdict": None, "difference": None}
     elif failure and stored.state != "done":
         news |= {"note": f"The last try to start it failed. {failure.cause}"}
     if job.is_active:
-        news["waiting"] = reasons.get(job.id, "its config and data are being checked")
+        news["waiting"] = reasons.get(job.id, CHECKING)
     return stored.model_copy(update=news)
 
 

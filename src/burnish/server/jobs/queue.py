@@ -18,6 +18,7 @@ from burnish.server.jobs.table import JobTable, Row, Taken
 from burnish.server.owners import require_owner
 
 PAGE_BYTES = 2**20
+CHECKING = "its config and data are being checked"
 _ENDING_SECONDS = 2  # for which a job may outlive its run
 
 
@@ -68,7 +69,8 @@ class Queue:
         reasons, ahead = {}, sum(bool(row.slots) for row in active if row.state == "running")
         for row in active:
             if row.state != "running" and row.slots:
-                reasons[row.id] = f"{ahead:,} job(s) ahead in the server's queue"
+                behind = f"{ahead:,} job(s) ahead in the server's queue"
+                reasons[row.id] = CHECKING if row.state == "checking" and not ahead else behind
                 ahead += 1
             elif row.state != "running":
                 reasons[row.id] = "the server is busy with other checks and exports"
@@ -82,10 +84,11 @@ class Queue:
         text, after = read_lines(row.folder.output, after, PAGE_BYTES)
         outcome = None if row.is_active else row.folder.outcome()
         is_waiting = row.state in ("queued", "checking")
+        is_begun = row.starts > 1 or has_launched(row)  # a later start may only follow its run
         return JobNews(
             **_about(row),
             waiting=self.reasons(self.table.active()).get(row.id) if is_waiting else None,
-            is_accepted=(row.state == "queued" and row.is_checked) or has_launched(row),
+            is_accepted=(row.state == "queued" and row.is_checked) or is_begun,
             lines=text.split("\n")[:-1],
             after=after,
             result=outcome.result if outcome else None,

@@ -57,7 +57,7 @@ class Scheduler:
             self._fail(row, f"The job's process was killed {row.starts} times.")
 
     def _start_what_fits(self, active: list[Row]) -> None:
-        """Training starts strictly in order, so that a large job is not passed over for ever."""
+        """Places are given strictly in order, so that a large job is not passed over for ever."""
         running = [row for row in active if row.state == "running"]
         used = {place for row in running for place in row.places}
         free = [place for place in range(self._settings.concurrency) if place not in used]
@@ -69,11 +69,12 @@ class Scheduler:
                 self._start(row, "running", [])  # only to stop what it had begun
             elif row.slots > self._settings.concurrency and row.state == "queued":
                 self._fail(row, "The server was restarted with less room than this job needs.")
+            elif row.slots and row.slots <= len(free) and not is_blocked:
+                if row.state != "checking":  # or else its places are kept for it
+                    self._start(row, "running", free[: row.slots])
+                del free[: row.slots]
             elif row.state == "checking":
                 is_blocked = True
-            elif row.slots and row.slots <= len(free) and not is_blocked:
-                self._start(row, "running", free[: row.slots])
-                del free[: row.slots]
             else:
                 is_blocked = is_blocked or row.slots > 0
                 if light < LIGHT_AT_ONCE and not (row.slots and row.is_checked):
