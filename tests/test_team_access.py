@@ -1,6 +1,7 @@
 """Who may do what on a team server, and what it does with bad requests."""
 
 import hashlib
+import json
 import re
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from team import paused_server
 
 STORED = Path(__file__).with_name("fixtures") / "format_1"
 CONFIG = 'model = "/no/model"\nalgorithm = "sft"\n[environment]\nid = "lookup"\n'
+JSON = {"Content-Type": "application/json"}
 
 OPEN = {"GET /health", "GET /openapi.json", "GET /login", "POST /login", "GET /static/{name}"}
 # Any other GET is for every key, and any other method for members.
@@ -253,9 +255,8 @@ def test_uploads_have_limits_and_must_match_their_digests(server):
     for bundle, status in ((many, 413), (absent, 409), ({}, 400)):
         push = {"name": "e", "bundle": bundle}
         assert server.ask(key, "POST", "/api/environments", json=push).status_code == status
-    json = {"Content-Type": "application/json"}
     endless = iter([b" " * 2**20] * 33)
-    assert server.ask(key, "POST", "/api/jobs", content=endless, headers=json).status_code == 413
+    assert server.ask(key, "POST", "/api/jobs", content=endless, headers=JSON).status_code == 413
 
 
 def test_a_refusal_does_not_repeat_a_secret(server):
@@ -263,3 +264,17 @@ def test_a_refusal_does_not_repeat_a_secret(server):
     assert refusal.status_code == 422
     assert "hunter2" not in refusal.text
     assert "PATH" in order(server, server.admin, secrets={"PATH": "/x"}).json()["error"]["message"]
+
+
+def test_an_evaluations_settings_may_be_any_json_without_a_500(server):
+    project = json.dumps(server.upload(server.admin, {"p/e": ""}, "p/e"))
+    for settings in (
+        r'{"a": {"\ud800": 1}}',
+        f'{{"a": {"[" * 400}{"]" * 400}}}',
+        f'{{"{"a." * 1500}": 1}}',
+    ):
+        body = f'{{"kind": "eval", "project": {project}, "overrides": {settings}}}'
+        assert (
+            server.ask(server.admin, "POST", "/api/jobs", content=body, headers=JSON).status_code
+            == 400
+        )

@@ -4,7 +4,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from burnish.server.owners import Owners, Thing
 from burnish.server.settings import Settings
 
 _NOT_OF_THE_WORK = {"secrets", "launch", "skip_check"}
+_MAX_DEPTH = 32
 
 
 @dataclass
@@ -113,6 +114,7 @@ class Intake:
     def _evaluate(self, order: EvalOrder, viewer: Viewer) -> Request:
         if order.run is not None:
             existing_run(order.run, with_step=True)
+        _check_settings(order)
         with self._glimpse(order.project) as (root, entry):
             settings = ConfigSource.read(entry, order.overrides).overridden()
         stated = {".".join(key): value for key, value in leaves(settings)}
@@ -166,6 +168,16 @@ class Intake:
 def project_of(thing: Thing) -> str:
     """Always the same place, so that a run can tell when its sources have been edited."""
     return f"projects/{hashlib.sha256(thing.claim.encode()).hexdigest()[:16]}"
+
+
+def _check_settings(order: EvalOrder) -> None:
+    """Of all that an order has, only these may be any JSON."""
+    with suppress(ValueError):
+        order.model_dump(mode="json", include={"params", "overrides"})
+        if all(key.count(".") < _MAX_DEPTH for key in order.overrides):
+            return
+    cause = "The params or overrides are nested too deeply, or hold text that is not Unicode."
+    raise InputError(cause, mend="Check them.")
 
 
 def _ids_in(configs: Iterable[Config]) -> Iterator[str]:
