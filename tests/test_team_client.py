@@ -11,6 +11,7 @@ from team import paused_server
 
 import burnish
 from burnish.client import login as logins
+from burnish.client.following import Follower
 
 ADAPTER = Path(__file__).with_name("fixtures") / "format_1/runs/job/adapter"
 SECRET = "a value that must stay here"
@@ -162,3 +163,47 @@ def test_too_much_is_refused_unless_the_server_may_have_it(server, project, sent
     config, files = sent("job.toml", overrides={"environment.id": str(project.folder / "data")})
     assert (config["environment"]["id"], files) == (str(project.folder / "data"), set())
     assert "too large to send" in "".join(capsys.readouterr())
+
+
+def order_of(monkeypatch, call, *arguments, **options):
+    """What a command that cannot detach would have the server do."""
+
+    def stop(_, order, detach=False):
+        raise StopIteration(order)
+
+    monkeypatch.setattr(Follower, "carry_out", stop)
+    with pytest.raises(StopIteration) as stopped:
+        call(*arguments, **options)
+    return stopped.value.value
+
+
+def test_a_name_is_the_servers_run_and_a_path_is_never(server, project, sent, monkeypatch, capsys):
+    def scored(model):
+        options = {"environment": "data", "model": model}
+        return order_of(monkeypatch, burnish.evaluate, **options).model
+
+    shutil.copytree(ADAPTER, "job")
+    shutil.copytree(ADAPTER.parent, "mine")
+    start = {"train.init_from_adapter": "job"}
+    config, files = sent("job.toml", name="first", overrides=start)
+    assert config["train"]["init_from_adapter"] == "./job"
+    assert "job/adapter_config.json" in files
+    sent("job.toml")
+    config, files = sent("job.toml", name="second", overrides=start)
+    assert config["train"]["init_from_adapter"] == "job"
+    assert "job/adapter_config.json" not in files
+    assert [*map(scored, ("job", "./job", "job/", "mine"))] == [
+        *("job", "./job", "./job", "mine/adapter")
+    ]
+    said = "".join(capsys.readouterr())
+    assert "For the folder here, write ./job" in said
+    assert "of the run 'mine', only the adapter is sent" in said
+    for mixed in (("job", "./mine"), ("./mine,job", "./mine"), ([Path("mine"), "job"], "./mine")):
+        with pytest.raises(burnish.InputError, match="'job' means a run on the server"):
+            burnish.compare(*mixed)
+
+
+def test_an_evaluation_can_unset_a_key(server, monkeypatch):
+    unset = {"train.init_from_adapter": None}
+    order = order_of(monkeypatch, burnish.evaluate, "job.toml", overrides=unset)
+    assert order.overrides == unset

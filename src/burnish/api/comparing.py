@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from burnish.client.login import current
-from burnish.experiments.comparison.arms import Reference, line_up
+from burnish.errors import InputError, shorten
+from burnish.experiments.comparison.arms import Name, Reference, line_up
 from burnish.experiments.comparison.contrasting import comparison_of
 from burnish.experiments.comparison.result import Comparison
 from burnish.experiments.sweeps.file import SweepFile
@@ -58,8 +59,22 @@ def are_names(reference: Reference) -> bool:
 
 
 def _on_the_server(references: Sequence[Reference]) -> list[Any]:
-    """None of them if any is a path, unless that is a sweep's file."""
+    """None of them if they are paths, unless that is a sweep's file."""
     match references:
         case [str() | os.PathLike() as file] if os.fspath(file).endswith(".toml"):
             return [SweepFile.read(file).name]
-    return [*references] if all(map(are_names, references)) else []
+    if all(map(are_names, references)):
+        return [*references]
+    for name in (part for one in references for part in _parts(one) if are_names(part)):
+        raise InputError(  # or it would stand for this machine's run of that name
+            f"{shorten(name)!r} means a run on the server, and a path means one on this machine.",
+            mend="Give only names or only paths, or put --local before the command's name.",
+        )
+    return []
+
+
+def _parts(reference: Reference) -> Sequence[Name]:
+    if isinstance(reference, str):
+        is_path = os.path.lexists(reference.partition("/step-")[0])  # which may have commas
+        return [reference] if is_path else reference.split(",")
+    return [reference] if isinstance(reference, os.PathLike) else reference

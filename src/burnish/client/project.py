@@ -9,9 +9,10 @@ from typing import Any
 import tomli_w
 
 from burnish.client.bundle import Bundle
-from burnish.client.connection import Connection
+from burnish.client.connection import Connection, route
 from burnish.client.packing import Packer, Parcel, TooLarge
 from burnish.client.transfer import LocalEnvironment, upload
+from burnish.client.wire import RunSettings
 from burnish.config import paths
 from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
@@ -19,12 +20,13 @@ from burnish.envs.loader import HARBOR
 from burnish.errors import BurnishError, InputError, shorten
 from burnish.redaction import secret_in
 from burnish.runs.folder import ADAPTER_CONFIG
-from burnish.runs.reference import find_adapter, owner_of
+from burnish.runs.reference import find_adapter, is_name, owner_of
 from burnish.templates.choosing import TEMPLATE_FILE
 from burnish.training.borrowing import ADAPTER_FILES
 from burnish.training.progress import Say
 
 _PREFIXES = (HARBOR, "verifiers:")
+_ADAPTER_KEYS = ("train.init_from_adapter", "train.teacher_model")
 _UNSAVED = "config-from-python.toml"
 
 
@@ -54,11 +56,9 @@ class Project:
     def take_typed(self, key: str, value: str, home: Path) -> str:
         """A path on the command line starts at the current folder."""
         prefix, place = _split(value)
-        return (
-            str(self.take(key, f"{prefix}{path}", home))
-            if (path := _found(place, Path()))
-            else value
-        )
+        if not (path := _found(place, Path())) or self._is_also_a_run(key, value, Path()):
+            return value
+        return str(self.take(key, f"{prefix}{path}", home))
 
     def take_config(
         self, source: ConfigSource, settings: Mapping[str, Any], loaded: Iterable[Config]
@@ -144,16 +144,41 @@ class Project:
 
     def _model(self, key: str, value: str, home: Path) -> str | None:
         path = absolute(home / os.path.expanduser(value))  # noqa: PTH111 (it allows any ~user)
+        if self._is_also_a_run(key, value, home):
+            return value
         if key != "model" and (_found(ADAPTER_CONFIG, path) or owner_of(str(path))):
-            folder = absolute(find_adapter(str(path)).folder)
-            files = filter(None, (_found(name, folder) for name in (*ADAPTER_FILES, TEMPLATE_FILE)))
-            self._add(map(self._packer.pack, files))
-            return os.path.relpath(folder, home)
+            return self._adapter(path, home)
         if not _found("config.json", path):
             return None
         if str(path) != value:
             self._say(f"Models are not sent, so the server looks for {value} at {path}.")
         return str(path)
+
+    def _adapter(self, path: Path, home: Path) -> str:
+        folder = absolute((found := find_adapter(str(path))).folder)
+        files = filter(None, (_found(name, folder) for name in (*ADAPTER_FILES, TEMPLATE_FILE)))
+        self._add(map(self._packer.pack, files))
+        if found.run:
+            self._say(
+                f"warning: of the run {found.run.name!r}, only the adapter is sent. The server "
+                "does not learn its system message, its limits or what it was trained on."
+            )
+        place = os.path.relpath(folder, home)
+        return (
+            f"./{place}" if is_name(place, with_step=True) else place
+        )  # or a run would come first
+
+    def _is_also_a_run(self, key: str, value: str, home: Path) -> bool:
+        """A run's name comes before a folder's, as it does locally. An export often has both."""
+        name = value.partition("/")[0]
+        if not (key in _ADAPTER_KEYS and is_name(value, with_step=True) and _found(name, home)):
+            return False
+        try:
+            self._server.call("GET", route("runs", name, "settings"), RunSettings)
+        except InputError:
+            return False
+        self._say(f"Using the server's run {value}. For the folder here, write ./{value}.")
+        return True
 
     def _file(self, value: str, home: Path) -> str | None:
         if not ((path := _found(value, home)) and path.is_file()):

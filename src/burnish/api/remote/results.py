@@ -54,7 +54,9 @@ def evaluate(
             return project.take_typed(key, value, source.folder)
 
         fields: dict[str, Any] = asdict(request) | {"run": run, "params": params}
-        fields["overrides"] = project.take("", overrides, source.folder)
+        fields["overrides"] = {  # one by one, since None unsets a key
+            key: project.take(key, value, source.folder) for key, value in overrides.items()
+        }
         fields["environment"] = environment and typed("environment.id", environment)
         fields["also"] = [typed("environment.id", one) for one in request.also]
         if request.model and not request.url:
