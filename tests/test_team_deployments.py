@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import httpx2
 import psutil
 import pytest
 from team import paused_server
@@ -29,9 +30,9 @@ def test_a_deployed_model_keeps_its_place_and_comes_back_if_it_dies(tmp_path, mo
     with paused_server(monkeypatch, tmp_path / "runs", max_models=1) as server:
         server.log_in(monkeypatch, server.admin)
 
-        def ask(model):
+        def ask(model, **options):
             body = {"model": model, "prompt": "Is 3 small?", "temperature": 0, "logprobs": 0}
-            return server.ask(server.admin, "POST", "/v1/completions", json=body)
+            return server.ask(server.admin, "POST", "/v1/completions", json=body, **options)
 
         reply = ask(burnish.deploy("good", name="one").name).json()["choices"]
         assert ask(burnish.deploy("good", name="two").name).json()["choices"] == reply
@@ -39,6 +40,12 @@ def test_a_deployed_model_keeps_its_place_and_comes_back_if_it_dies(tmp_path, mo
         with pytest.raises(burnish.RunError, match="There is room for 1 base model"):
             burnish.deploy("lost", name="one")
         assert [one.run for one in burnish.list_deployments()] == ["good", "good"]
+
+        process.suspend()
+        with pytest.raises(httpx2.TimeoutException):
+            ask("one", timeout=0.1)
+        (host,) = server.team._pool._hosts.values()
+        eventually(lambda: not host.users, seconds=30)  # nothing is made for a client that left
 
         process.kill()
         eventually(lambda: not process.is_running())  # once the server has noticed

@@ -2,13 +2,13 @@
 
 import asyncio
 import hashlib
+import json
 import os
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import httpx2
 
@@ -58,7 +58,10 @@ class Host:
         arguments = [*base.options, "--adapters=/", "--", base.model]  # no other has its key
         self._server = OwnServer(arguments, log, variables, self._unstarted)
         self._http = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {self._server.key}"},
+            headers={
+                "Authorization": f"Bearer {self._server.key}",
+                "Content-Type": "application/json",
+            },
             timeout=None,
             limits=httpx2.Limits(max_connections=None),
             trust_env=False,
@@ -82,9 +85,9 @@ class Host:
         self._loaded.sort(key=adapter.token.__eq__)
 
     @asynccontextmanager
-    async def asking(self, route: str, body: Mapping[str, Any]) -> AsyncIterator[httpx2.Response]:
+    async def asking(self, route: str, body: bytes) -> AsyncIterator[httpx2.Response]:
         try:
-            async with self._http.stream("POST", self._url + route, json=body) as response:
+            async with self._http.stream("POST", self._url + route, content=body) as response:
                 yield response
         except httpx2.TransportError:
             cause = "The model's process ended. The next request starts it again."
@@ -104,7 +107,7 @@ class Host:
         self._loaded.append(adapter.token)
 
     async def _order(self, route: str, **fields: str) -> None:
-        async with self.asking(route, fields) as response:
+        async with self.asking(route, json.dumps(fields).encode()) as response:
             await response.aread()
         if response.is_error:
             raise ApiError(409, response.json()["error"]["message"])

@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +18,7 @@ from burnish.errors import InputError
 from burnish.hosting.host import Adapter, Base, Host
 from burnish.openai_api.errors import ApiError
 from burnish.runs.reference import check_is_name
+from burnish.serving.sending import WhileConnected
 
 MAX_MODELS = 2
 CHAT, COMPLETION = "/chat/completions", "/completions"
@@ -59,13 +60,18 @@ class Pool:
     ) -> Response:
         name = adapter.base.model if base else adapter.token
         try:
-            json.dumps(body, allow_nan=False)
+            asked = json.dumps(body | {"model": name}, allow_nan=False).encode()
         except (ValueError, RecursionError):
-            raise ApiError(400, "The body holds a number that JSON does not have.") from None
-        async with AsyncExitStack() as stack:
-            host = await stack.enter_async_context(self.serving(adapter))
-            reply = await stack.enter_async_context(host.asking(route, body | {"model": name}))
-            return _Relay(reply, adapter.token, body["model"], stack.pop_all())
+            cause = "The body holds a number that JSON does not have, or is nested too deeply."
+            raise ApiError(400, cause) from None
+        held = AsyncExitStack()
+        host = await held.enter_async_context(self.serving(adapter))
+
+        async def relay(send: Send) -> None:
+            async with host.asking(route, asked) as reply:
+                await _as_called(body["model"], reply, adapter.token).stream_response(send)
+
+        return _Relay(relay, held)
 
     def is_loaded(self, adapter: Adapter) -> bool:
         return adapter.base in self._hosts and self._hosts[adapter.base].has(adapter)
@@ -109,19 +115,24 @@ class Pool:
                     await self._hosts.pop(base).close()
 
 
-class _Relay(StreamingResponse):
-    """A host's reply as it comes, with the name that the client asked for."""
+class _Relay(WhileConnected):
+    """A client that leaves gives up its place in the batch, whether or not it streams."""
 
-    def __init__(self, reply: httpx2.Response, token: str, name: str, held: AsyncExitStack) -> None:
-        shown = ("content-type", "retry-after", "cache-control")
-        headers = {key: reply.headers[key] for key in shown if key in reply.headers}
-        lines = _renamed(reply, token.encode(), json.dumps(name)[1:-1].encode())
-        super().__init__(lines, reply.status_code, headers)
+    def __init__(self, work: Callable[[Send], Awaitable[None]], held: AsyncExitStack) -> None:
+        super().__init__(work)
         self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._held:  # so a client that leaves gives up its place in the batch
+        async with self._held:
             await super().__call__(scope, receive, send)
+
+
+def _as_called(name: str, reply: httpx2.Response, token: str) -> StreamingResponse:
+    """A host's reply as it comes, with the name that the client asked for."""
+    shown = ("content-type", "retry-after", "cache-control")
+    headers = {key: reply.headers[key] for key in shown if key in reply.headers}
+    lines = _renamed(reply, token.encode(), json.dumps(name)[1:-1].encode())
+    return StreamingResponse(lines, reply.status_code, headers)
 
 
 async def _renamed(reply: httpx2.Response, old: bytes, new: bytes) -> AsyncIterator[bytes]:
