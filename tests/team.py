@@ -95,7 +95,7 @@ class ServerProcess(Reachable):
 
     def job_process(self, id_):
         """The one that holds the job's lock, which lies in this server's own folder."""
-        lock = str(self.runs / ".server/jobs" / id_ / ".lock")
+        lock = str(self.runs.resolve() / ".server/jobs" / id_ / ".lock")
         (process,) = (
             one
             for one in psutil.process_iter(["cmdline"])

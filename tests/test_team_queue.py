@@ -84,6 +84,8 @@ def member(project, monkeypatch, request):
         "HTTPS_PROXY": "http://user:password@127.0.0.1:9",
         "TEAM_TOKEN": "one that the admin shares",
     }
+    (project.folder / "disk").mkdir()
+    (project.folder / "server").symlink_to("disk")  # as a cluster's scratch folder often is
     with ServerProcess(project.folder / "server", *options, **variables) as server:
         server.log_in(monkeypatch, server.admin)
         yield Member(project, server)
@@ -119,6 +121,7 @@ def test_jobs_wait_their_turn_and_a_broken_one_is_found_before_it(member, projec
     assert "through the gate" in burnish.Run("first").status().error
     assert burnish.Run("third").cancel().state == "cancelled"
     assert member.queue() == []
+    assert not [*member.server.runs.glob(".server/projects/*")]  # since none became a run
 
 
 def test_a_restarted_server_finds_its_jobs_and_starts_again_any_that_died(member):

@@ -62,9 +62,10 @@ class Settings:
                 cause = "--share names a variable that is not set, or that holds a server's key."
                 raise ServerError(cause, mend="Give the name alone, such as --share HF_TOKEN.")
         runs = runs_root().absolute()
+        folder = runs / ".server" if data is None else Path(data).expanduser()
         return cls(
             runs=runs,
-            data=runs / ".server" if data is None else Path(data).expanduser().absolute(),
+            data=Path(os.path.realpath(folder)),  # as a job sees it, and names it in errors
             concurrency=_count(
                 "--concurrency", len(cards) or 1 if concurrency is None else concurrency
             ),

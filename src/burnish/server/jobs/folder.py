@@ -80,9 +80,6 @@ class JobFolder:
     def forget_secrets(self) -> None:
         (self.path / _SECRETS).unlink(missing_ok=True)
 
-    def forget_own_project(self) -> None:
-        shutil.rmtree(self.path / "project", ignore_errors=True)
-
     def claim(self) -> Lock | None:
         """Its process holds this while it lives, so any later server can tell whether it does."""
         return try_lock(self.path / _LOCK)

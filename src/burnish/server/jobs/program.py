@@ -26,6 +26,7 @@ from burnish.client.wire import (
 from burnish.display.text import write
 from burnish.envs import published
 from burnish.errors import BurnishError, RunError
+from burnish.experiments.sweeps.stored import StoredSweep
 from burnish.redaction import protect, redact
 from burnish.runs.folder import RunFolder
 from burnish.server.jobs.folder import JobFolder, Outcome, Ticket
@@ -41,9 +42,10 @@ def main(claim: int) -> None:
     folder, is_check = JobFolder(Path.cwd()), bool(os.environ.pop(CHECK, ""))
     os.environ.update(secrets := folder.secrets())
     protect(secrets)
-    if outcome := _outcome(folder, folder.ticket(), is_check):
+    if outcome := _outcome(folder, ticket := folder.ticket(), is_check):
         folder.end(outcome)
-    folder.forget_own_project()
+    if not _needs_its_project(ticket):
+        shutil.rmtree(folder.project(ticket), ignore_errors=True)
     sys.stdout.flush()
     os._exit(0)  # its place in the queue is free at once, whatever threads the user's code left
 
@@ -133,6 +135,16 @@ def _lay_out(folder: JobFolder, ticket: Ticket) -> Path:
     return Path(root, project.entry)
 
 
+def _needs_its_project(ticket: Ticket) -> bool:
+    """Whether a run or a sweep refers to its project. After a plan or a failed check none does."""
+    match ticket.order:
+        case TrainOrder():
+            return RunFolder.named(ticket.name).exists()
+        case SweepOrder():
+            return StoredSweep.named(ticket.name).exists()
+    return False
+
+
 def _interrupt_when_asked(folder: JobFolder) -> None:
     def watch() -> None:
         while not folder.is_asked_to_stop():
@@ -151,7 +163,6 @@ def _interrupt_when_asked(folder: JobFolder) -> None:
 def _cancelled(ticket: Ticket) -> Outcome:
     """An interrupt does not stop work that was only being followed, as after a second start."""
     from burnish.api.sweep_launching import cancel_sweep
-    from burnish.experiments.sweeps.stored import StoredSweep
     from burnish.launch.stopping import stop_together
     from burnish.runs.submissions import is_going
 
