@@ -1,5 +1,6 @@
 """How a team server starts, and what it keeps. The fixtures are never made again."""
 
+import asyncio
 import os
 import shutil
 import sqlite3
@@ -12,8 +13,13 @@ from team import paused_server
 from waiting import eventually
 
 import burnish
+from burnish.dashboard.site import Viewer
+from burnish.openai_api.errors import ApiError
 from burnish.server import database
 from burnish.server.database import MIGRATIONS, Database
+from burnish.server.deployments import Deployments
+from burnish.server.settings import Settings
+from burnish.server.team import Team
 from burnish.serving.address import bound, listen
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -47,6 +53,12 @@ def test_a_bad_option_ends_it_with_status_3_and_one_line(project, options, reaso
     line = refusal(project, *options)
     assert reason in line
     assert "hunter2" not in line
+
+
+def test_a_folder_with_someones_own_files_is_not_taken_and_tidied(project):
+    project.write("mine/files/thesis.txt", "Chapter 1")
+    assert "Choose another --data" in refusal(project, "--data=mine")
+    assert [path.name for path in Path("mine").iterdir()] == ["files"]
 
 
 def test_a_second_server_gets_neither_the_folder_nor_the_port(project, monkeypatch):
@@ -138,3 +150,27 @@ def test_tidying_removes_only_what_is_old_and_not_needed(project, monkeypatch):
         kept = "".join(path.read_text() for path in team.files.folder.iterdir())
         assert all(text in kept for text in ("/no/waiting", "/no/ended", "new stray", "Is 3 small"))
         assert not any(text in kept for text in ("/no/forgotten", "old stray"))
+
+
+def test_a_start_removes_a_job_that_never_reached_the_queue(tmp_path, monkeypatch):
+    shutil.copytree(SERVERS[0] / "data", tmp_path / ".server")
+    (known,) = (jobs := tmp_path / ".server/jobs").iterdir()
+    shutil.copytree(known, jobs / "0123456789ab")
+    monkeypatch.setenv("BURNISH_RUNS", str(tmp_path))
+    with Team.opened(Settings.checked()):
+        assert [*jobs.iterdir()] == [known]
+
+
+def test_a_name_that_is_undeployed_while_it_loads_keeps_no_error(tmp_path, monkeypatch):
+    """Or a later deployment of that name would not be loaded again when its process died."""
+    shutil.copytree(SERVERS[0] / "data", tmp_path / ".server")
+    monkeypatch.setenv("BURNISH_RUNS", str(tmp_path))
+
+    async def load(deployments, _):
+        deployments.undeploy("stored", Viewer())
+        raise ApiError(409, "Its folder is gone.")
+
+    monkeypatch.setattr(Deployments, "_load", load)
+    with Team.opened(Settings.checked()) as team:
+        asyncio.run(team.deployments.keep_loaded())
+        assert (team.deployments.listed(), team.deployments._errors) == ([], {})

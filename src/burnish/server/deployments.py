@@ -48,7 +48,8 @@ class Deployments:
                 try:
                     await self._load(adapter)
                 except ApiError as error:
-                    self._errors[name] = str(error)
+                    if self._pool.kept.get(name) is adapter:  # or else its folder has just gone
+                        self._errors[name] = str(error)
 
     def listed(self) -> list[Deployment]:
         return [*map(self._shown, self._rows())]

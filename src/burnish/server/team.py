@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 
 from anyio.to_thread import current_default_thread_limiter
 
@@ -52,6 +53,7 @@ class Team:
     def opened(cls, settings: Settings) -> Iterator["Team"]:
         with ExitStack() as stack:
             try:
+                _check_is_not_foreign(settings.data)
                 settings.runs.mkdir(parents=True, exist_ok=True)
                 settings.data.mkdir(0o700, parents=True, exist_ok=True)
                 if not (lock := try_lock(settings.data / ".lock")):
@@ -94,6 +96,14 @@ class Team:
             with suppress(OSError, ValueError):  # then it cannot be run either
                 needed |= row.folder.ticket().digests()
         self.files.keep_only(needed)
+
+
+def _check_is_not_foreign(data: Path) -> None:
+    """The server removes from these folders whatever its database does not know."""
+    for name in () if (data / DATABASE_FILE).exists() else ("files", "jobs", "deployments"):
+        if any((data / name).glob("*")):
+            cause = f"{data} has no {DATABASE_FILE}, and its {name} folder is not empty."
+            raise ServerError(cause, mend="Choose another --data, or restore the database.")
 
 
 async def _repeated(chore: Callable[[], Awaitable[None]], seconds: float) -> None:

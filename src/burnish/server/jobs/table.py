@@ -60,6 +60,9 @@ class JobTable:
     def __init__(self, database: Database, owners: Owners, folder: Path) -> None:
         self._database, self._owners, self.folder = database, owners, folder
         folder.mkdir(exist_ok=True)
+        for name in {path.name for path in folder.iterdir()} - {r.id for r in self.everything()}:
+            if not (stray := JobFolder(folder / name)).is_claimed():
+                stray.remove()  # a kill came before its row was written, and it may hold secrets
 
     def add(self, request: Request, viewer: Viewer, given: dict[str, str]) -> tuple[Row, bool]:
         """With whether it is new. An order that equals one that is going is that one."""
