@@ -12,6 +12,7 @@ from team import paused_server
 import burnish
 from burnish.client import login as logins
 from burnish.client.following import Follower
+from burnish.client.wire import Failure, JobNews
 
 ADAPTER = Path(__file__).with_name("fixtures") / "format_1/runs/job/adapter"
 SECRET = "a value that must stay here"
@@ -207,3 +208,43 @@ def test_an_evaluation_can_unset_a_key(server, monkeypatch):
     unset = {"train.init_from_adapter": None}
     order = order_of(monkeypatch, burnish.evaluate, "job.toml", overrides=unset)
     assert order.overrides == unset
+
+
+def test_an_error_says_on_which_machine_its_file_is(server, project, monkeypatch):
+    def refusal(**failure):
+        job = {"id": "1", "kind": "train", "name": "job", "owner": "ada", "created": ""}
+        news = JobNews(**job, state="failed", folder="/there", error=Failure(**failure))
+        monkeypatch.setattr(Follower, "_submit", lambda *_: news)
+        with pytest.raises(burnish.RunError) as raised:
+            burnish.train("job.toml")
+        return raised.value
+
+    project.write("words.txt", "")
+    there = f"/there/{project.folder.name}"
+    missed = f"No such file or directory: '{there}/data/../words.txt'"
+    error = refusal(cause="It raised.", where=f"{there}/data", detail=missed)
+    assert error.where == str(project.folder / "data")
+    assert error.mend.startswith("words.txt is here, but was not sent.")
+    error = refusal(cause=f"There is no manifest at {there}/absent.", where="/runs/job", mend="M")
+    assert (error.where, error.mend) == ("/runs/job, on the server", "M")
+    assert "its own packages" in refusal(cause="It raised ModuleNotFoundError: no").mend
+
+
+def test_what_cannot_work_after_a_login_says_what_does(project, sent):
+    with pytest.raises(burnish.InputError, match="folder that is not kept"):
+        sent("job.toml", overrides={"tensorboard.folder": "boards"})
+    with pytest.raises(burnish.InputError, match="Name its run: job"):
+        burnish.Run("job/step-1")
+    with pytest.raises(burnish.InputError, match="export job --to DIR"):
+        burnish.predict("job", "data/dev.jsonl")
+    project.write("studies.toml", 'base = "job.toml"\nname = "study"\nseeds = [1, 2]')
+    burnish.sweep("studies.toml", launch=True, detach=True, quiet=True)
+    assert burnish.sweep("study", cancel=True, quiet=True).file == project.folder / "studies.toml"
+
+
+def test_a_subclass_of_run_may_take_arguments_of_its_own():
+    class Labelled(burnish.Run):
+        def __init__(self, run, label):
+            super().__init__(run)
+
+    assert Labelled(ADAPTER.parent, label="mine").status().name == "job"

@@ -61,7 +61,8 @@ def list_runs() -> list[RunStatus]:
 class Run:
     """A run that exists, by its name or its folder. Raises `InputError` if there is none."""
 
-    def __new__(cls, run: str | os.PathLike[str] = "") -> "Run":
+    def __new__(cls, run: str | os.PathLike[str] = "", *_: object, **__: object) -> "Run":
+        """Takes any arguments, since a subclass may have its own."""
         if cls is Run and holding(run):
             from burnish.api.remote.runs import ServerRun
 

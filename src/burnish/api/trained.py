@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from burnish.client.login import holding
 from burnish.config.schema import ComputeConfig, Config, TrainConfig
 from burnish.config.stored import stored_config
 from burnish.errors import InputError, shorten
+from burnish.invocation import command
 from burnish.launch.tracking import catch_up
 from burnish.runs.folder import Record, RunFolder
 from burnish.runs.reference import find_adapter
@@ -61,7 +63,13 @@ class Trained:
     def find(cls, reference: str | os.PathLike[str]) -> "Trained":
         """From a run's name, `NAME/step-N`, or a run or adapter folder."""
         catch_up(os.fspath(reference))
-        found = find_adapter(os.fspath(reference))
+        try:
+            found = find_adapter(os.fspath(reference))
+        except InputError as error:
+            if error.cause.startswith("There is no run") and holding(reference):
+                fetch = command("export", reference, "--to", "DIR")
+                error.mend = f"This command runs here. For a run on the server, `{fetch}` first."
+            raise
         manifest = found.run.manifest() if found.run else {}
         if manifest:
             config, written = stored_config(manifest["config"]), manifest.get("chat_template")

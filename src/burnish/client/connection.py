@@ -107,7 +107,7 @@ class Connection:
                 mend = f"Ask an admin for another, and run `{command('login', self.url)}`."
                 return InputError("The key is wrong, or was revoked.", where=self.url, mend=mend)
             if "failure" in error:
-                return Failure.model_validate(error["failure"]).error()
+                return placed_there(Failure.model_validate(error["failure"]).error())
             return (InputError if status < 500 else RunError)(error["message"], where=self.url)
         if status in (502, 503, 504):  # from a proxy
             return self._unreachable(f"status {status}")
@@ -131,6 +131,13 @@ class Connection:
 def is_exposed(url: str) -> bool:
     """Whether what is sent there crosses a network in the clear."""
     return url.startswith("http:") and not is_loopback(urlsplit(url).hostname or "")
+
+
+def placed_there(error: BurnishError) -> BurnishError:
+    """So that nobody looks for the server's path on this machine."""
+    if error.where.startswith("/"):
+        error.where += ", on the server"
+    return error
 
 
 def route(*parts: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from burnish.client.connection import PATIENT, Connection, Unreachable, route
+from burnish.client.connection import PATIENT, Connection, Unreachable, placed_there, route
 from burnish.client.project import Project
 from burnish.client.wire import Failure, JobNews, Order
 from burnish.errors import BurnishError, RunError
@@ -42,6 +42,8 @@ class Follower:
                 )
         if job.error:
             error = Failure(**self._as_here(job.error.model_dump())).error()
+            if error.where == job.error.where:
+                error = placed_there(error)
             raise self._project.located_here(error) if self._project else error
         if job.state == "cancelled" and job.result is None:
             raise RunError("The job was cancelled.", mend="The same command resumes it.")

@@ -18,6 +18,7 @@ from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
 from burnish.envs.loader import HARBOR
 from burnish.errors import BurnishError, InputError, shorten
+from burnish.invocation import from_here
 from burnish.redaction import secret_in
 from burnish.runs.folder import ADAPTER_CONFIG
 from burnish.runs.reference import find_adapter, is_name, owner_of
@@ -109,7 +110,24 @@ class Project:
         """Whoever has read the config then finds the line of the key at fault."""
         if error.key and Path(error.where) in self._rewritten:
             error.where = ""
+        if unsent := self._unsent_in(f"{error.cause}\n{error.detail}"):
+            error.mend = (
+                f"{unsent} is here, but was not sent. The server gets the environment's folder, "
+                "without hidden files and secrets, or else its one data file."
+            )
+        elif "ModuleNotFoundError" in error.cause:
+            error.mend += " The server has only its own packages and the environment's folder."
         return error
+
+    def _unsent_in(self, text: str) -> str | None:
+        """A file that the server misses, which would puzzle a user who can see it."""
+        missed = re.findall(
+            r"(?:No such file or directory|There is no .+? at):? '?(/[^'\n]+)", text
+        )
+        for path in (absolute(Path(one.removesuffix("."))) for one in missed):
+            if os.path.isfile(path) and path not in self._parcel.files:  # noqa: PTH113 (no error)
+                return str(from_here(path))
+        return None
 
     def _take(self, key: str, value: str, home: Path) -> str | None:
         """None unless it names something of this machine."""
@@ -189,6 +207,17 @@ class Project:
     def _add(self, parcels: Iterable[Parcel]) -> None:
         for parcel in parcels:
             self._parcel.add(parcel)
+
+
+def check_places(config: Config) -> None:
+    """Of a run. Its project is laid out afresh for each job, so nothing can be kept there."""
+    folder = config.tensorboard and config.tensorboard.folder
+    if folder and not folder.startswith(("/", "~")):
+        raise InputError(
+            "TensorBoard's files would be written on the server, in a folder that is not kept.",
+            key="tensorboard.folder",
+            mend="Remove it, for the run's own tensorboard/, or give an absolute path there.",
+        )
 
 
 def absolute(path: Path) -> Path:

@@ -14,6 +14,7 @@ from burnish.client.login import Login, required
 from burnish.client.wire import CancelRequest, LogPage
 from burnish.display.progress import showing_progress
 from burnish.display.text import write
+from burnish.errors import InputError
 from burnish.runs.rollouts import StoredRollout
 from burnish.runs.status import RunStatus
 
@@ -30,6 +31,9 @@ def list_runs(login: Login) -> list[RunStatus]:
 
 class ServerRun(Run):
     def __init__(self, run: str) -> None:
+        if "/" in run:
+            mend = f"Name its run: {run.partition('/')[0]}."
+            raise InputError(f"{run!r} is a checkpoint, and this takes a run.", mend=mend)
         self._login, self._name = required(), run
         self.status()
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from burnish.client.connection import PATIENT, Connection, route
 from burnish.client.following import Follower, secrets_for
 from burnish.client.login import Login
-from burnish.client.project import Project, absolute
+from burnish.client.project import Project, absolute, check_places
 from burnish.client.wire import Compared, CompareRequest, SweepOrder
 from burnish.config.source import ConfigSource
 from burnish.errors import InputError
@@ -33,7 +33,8 @@ def sweep(login: Login, file: str | os.PathLike[str], options: "Options", say: S
             status = server.call("POST", path, SweepStatus, timeout=PATIENT)
         else:
             status = _ordered(server, SweepFile.read(file), options, say)
-    return status.model_copy(update={"server": login.url, "file": absolute(Path(file))})
+    here = Path(file) if Path(file).is_file() else Path(status.file.name)  # cancelled by its name
+    return status.model_copy(update={"server": login.url, "file": absolute(here)})
 
 
 def compare(
@@ -64,6 +65,8 @@ def _ordered(server: Connection, file: SweepFile, options: "Options", say: Say) 
     check_concurrency(options.concurrency)
     jobs, path = jobs_of(file), route("sweeps", file.name)
     picked = jobs if options.only is None else pick(jobs, options.only)
+    for one in picked:
+        check_places(one.config)
     project = Project(server, say)
     say(f"On {server.url}, as {server.caller.user}.")
     if not options.launch:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from burnish.client.connection import Connection, route
 from burnish.client.following import Follower, secrets_for
 from burnish.client.login import Login
-from burnish.client.project import Project
+from burnish.client.project import Project, check_places
 from burnish.client.wire import JobNews, ResumeOrder, RunSettings, TrainOrder
 from burnish.config.source import ConfigSource
 from burnish.launch.plan import LaunchPlan
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def train(login: Login, source: ConfigSource, name: str, options: "Options", say: Say) -> "Result":
-    config = source.load()
+    check_places(config := source.load())
     with Connection(login) as server:
         project = Project(server, say)
         say(f"On {server.url}, as {server.caller.user}.")
