@@ -61,10 +61,10 @@ def visiting(runs):
 
 def tick(page):
     """Skips to a live page's next update, and waits until that is shown."""
-    page.evaluate("""() => { window.updated = new Promise(done =>
-        document.querySelector('main').addEventListener('updated', done, {once: true})) }""")
+    page.evaluate("""() => { document.body.id = 'stale'; document.querySelector('main')
+        .addEventListener('updated', () => document.body.id = '', {once: true}) }""")
     page.clock.fast_forward(21_000)
-    page.evaluate("updated.then(() => true)")
+    expect(page.locator("#stale")).to_have_count(0)
 
 
 def test_text_stays_text_and_every_page_fits(visiting):
@@ -187,6 +187,29 @@ def test_a_streamed_reply_stays_text(visiting):
         assert page.locator(FOREIGN).count() == 0
 
 
+def test_a_chat_keeps_its_checkpoint_and_tells_both_sides_that_there_is_no_system(visiting, runs):
+    path = shutil.copytree(
+        runs / "vanilla", runs / "saving", ignore=shutil.ignore_patterns("adapter")
+    )
+    (path / "checkpoints/step-1").mkdir(parents=True)
+    with going(path), visiting("/runs/saving/chat") as page:
+        (path / "checkpoints/step-2").mkdir()
+        tick(page)
+        expect(page.get_by_role("option")).to_have_text(["Step 2", "Step 1"])
+        page.route("**/chat", lambda route: route.fulfill(body="data: [DONE]\n\n"))
+        page.get_by_label("Your message").fill("Hello")
+        with page.expect_request(lambda request: request.method == "POST") as sent:
+            page.keyboard.press("Enter")
+        asked = sent.value.post_data_json
+        assert (asked["step"], asked["messages"][0]) == (1, {"role": "system", "content": ""})
+
+        page.unroute("**/chat")
+        page.goto(f"{visiting.address}/runs/saving/chat?step=1")
+        (path / "checkpoints/step-1").rmdir()
+        tick(page)
+        expect(page.get_by_role("option")).to_have_text(["Step 2"])
+
+
 def test_another_site_cannot_cancel_a_run(visiting, runs):
     """The same server under its other name is another origin."""
     other = visiting.address.replace("127.0.0.1", "localhost")
@@ -238,5 +261,5 @@ def test_a_real_run_is_watched_cancelled_and_talked_to(
     finally:
         burnish.Run("job").cancel()
     assert tuned == burnish.chat(f"job/step-{step}", max_tokens=6).send("Is 3 small?").text != base
-    remembered = {one["base"]: one["messages"][1]["content"] for one in asked[2:]}
+    remembered = {one["base"]: one["messages"][2]["content"] for one in asked[2:]}
     assert remembered == {True: base, False: tuned}

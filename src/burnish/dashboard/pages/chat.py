@@ -9,9 +9,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from burnish.config.schema import TrainConfig
+from burnish.dashboard.links import run_url
 from burnish.dashboard.paging import Step
 from burnish.dashboard.readings import noting_damage
 from burnish.dashboard.visits import Actor, TheSite, Visit
+from burnish.dashboard.wording import is_going
 from burnish.errors import shorten
 from burnish.openai_api.errors import ApiError
 from burnish.openai_api.guards import read_json
@@ -55,6 +57,7 @@ def chat_box(
             longest = max(longest, manifest["config"]["train"]["max_completion_tokens"])
     return visit.render(
         "chat",
+        live=is_going(visit.run) and run_url(visit.run.name, "chat", say=say),  # `step` may go
         has_result=bool(folder and folder.has_adapter()),
         steps=steps,
         step=step,

@@ -56,7 +56,8 @@ async function ask(form, side, reply, text) {
   const { system, step, temperature, max_tokens } = form.elements;
   const said = [...histories[side], { role: "user", content: text }];
   const question = {
-    messages: system.value ? [{ role: "system", content: system.value }, ...said] : said,
+    // Even an empty one, or else the tuned side alone would get the run's own.
+    messages: [{ role: "system", content: system.value }, ...said],
     base: side === "base",
     step: Number(step.value) || null,
     temperature: temperature.valueAsNumber,

@@ -48,7 +48,9 @@ function morph(old, fresh) {
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
+  const chosen = old.selectedOptions?.[0];
   morphChildren(old, fresh);
+  if (old.contains(chosen)) chosen.selected = true; // a new first option would take its place
 }
 
 // Children are matched by id, or else by their order among those of their kind.
