@@ -11,7 +11,7 @@ import pytest
 from dashboard import going
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reported import FORMAT_1, write_lines
+from reported import FORMAT_1, edit, write_lines
 from rollout_records import HACK, write_rollouts
 from starlette.testclient import TestClient
 
@@ -261,6 +261,31 @@ def test_gold_comes_from_the_groups_own_environment_and_says_when_it_is_too_far(
     assert re.findall(r"Gold answer assistant (\w+)", words_of(get())) == ["seven", "eight"]
     monkeypatch.setattr(gold, "MEGABYTES_READ", 0)
     assert words_of(get()).count("Not looked up") == 1
+
+
+def test_tasks_that_share_an_id_each_have_their_own_gold(get, tmp_path):
+    records = [episode(group=n, task=7, input=asked) for n, asked in enumerate("bac")]
+    run = run_with(tmp_path / "run", {1: records})
+    tasks = [{"id": 7, "input": asked, "output": asked.upper()} for asked in "abb"]
+    write_lines(run / "tasks/train.jsonl", tasks)
+    assert re.findall(r"Gold answer assistant (\w+)", words_of(get())) == ["B", "A", "A"]
+
+
+def test_the_system_message_is_shown_once_though_a_single_turn_lacks_it(get, tmp_path):
+    stored = played(said("system", "Be <brief>."), said("user", "Go"), said("assistant", "A"))
+    records = [episode(environment="sums"), stored | {"group": 1, "environment": "sums"}]
+    run = run_with(tmp_path / "run", {1: [*records, episode(group=2, environment="other")]})
+
+    def shown():
+        return [get(f"/1/{group}").text.count("Be &lt;brief&gt;.") for group in range(3)]
+
+    members = {"environments": {"sums": {"system": "Be <brief>."}, "other": {"system": None}}}
+    edit(run / "run.json", lambda manifest: manifest.update(environment=members))
+    assert shown() == [1, 1, 0]
+    edit(run / "run.json", lambda manifest: manifest.update(system="Be <brief>."))
+    assert shown() == [1, 1, 1]
+    (run / "run.json").write_text("{")
+    assert shown() == [0, 1, 0]
 
 
 def test_the_first_page_reads_only_the_newest_steps(tmp_path):

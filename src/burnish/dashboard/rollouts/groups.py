@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from statistics import fmean
+from typing import Any
 
 from burnish.dashboard.rollouts.episodes import Episode
 from burnish.dashboard.rollouts.filters import Digest, Filters, digests_of
@@ -45,6 +46,7 @@ class Group:
     number: int
     task: str | int
     environment: str | None
+    input: Any
     prompt: list[Entry]
     cards: list[Card]  # the highest reward first
     leader: Card | None  # to which the group owes its place, in an order of rank
@@ -84,6 +86,7 @@ def group_of(step: int, episodes: Sequence[Episode], filters: Filters, most_card
         number=episodes[0].group,
         task=episodes[0].task,
         environment=episodes[0].environment,
+        input=episodes[0].input,
         prompt=shared or entries_of(episodes[0].input),
         cards=cards,
         leader=cards[kept.index(leader)] if leader and filters.is_ranked else None,

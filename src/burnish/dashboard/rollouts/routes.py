@@ -16,8 +16,10 @@ from burnish.dashboard.rollouts.groups import Group, group_of
 from burnish.dashboard.rollouts.marking import Excerpt
 from burnish.dashboard.rollouts.search import PAGE_SIZE, search
 from burnish.dashboard.rollouts.strip import strip_of
+from burnish.dashboard.rollouts.system import system_messages
 from burnish.dashboard.site import Site, Viewer
 from burnish.openai_api.errors import ApiError
+from burnish.runs.folder import RunFolder
 from burnish.runs.status import RunStatus
 
 _CARDS_LISTED, _CARDS_IN_FULL = 8, 128
@@ -92,7 +94,8 @@ def _shown(run: RunStatus, groups: Sequence[Group], filters: Filters) -> dict[st
 
     gold = {"gold": gold_answers(run.path, groups), "gold_megabytes": MEGABYTES_READ}
     usual = {"run": run, "tab": "rollouts", "groups": groups, "filters": filters}
-    return usual | gold | {"address": address}
+    systems = system_messages(RunFolder(run.path), groups)
+    return usual | gold | {"systems": systems, "address": address}
 
 
 def _environments(run: RunStatus, groups: Sequence[Group], filters: Filters) -> list[str]:
