@@ -92,6 +92,9 @@ def test_the_viewer_is_asked_for_before_anything_is_checked(runs, monkeypatch):
     for method, path in every_route(client.app):
         response = client.request(method, f"{path}?page=x&step=x", content="{")
         assert response.status_code == (404 if path.startswith("/static") else 401), path
+    assert (
+        "login has ended" in client.post("/runs/job/cancel", headers={"Accept": "text/html"}).text
+    )
 
 
 def test_a_port_that_cannot_be_had_is_a_server_error():

@@ -167,6 +167,11 @@ def test_a_page_says_when_it_is_out_of_date(visiting):
         visit.page.context.set_offline(False)
         tick(visit.page)
         expect(visit.page.locator("#connection")).to_be_empty()
+        visit.page.set_viewport_size({"width": 380, "height": 200})
+        visit.page.evaluate("scrollTo(0, 300)")
+        visit.page.route("**/", lambda route: route.fulfill(status=401))
+        visit.page.clock.fast_forward(21_000)
+        expect(visit.page.get_by_text("Your login has ended")).to_be_in_viewport()
 
 
 def test_a_streamed_reply_stays_text(visiting):

@@ -35,7 +35,10 @@ def render(template: str, viewer: Viewer | None, status: int = 200, **values: An
 def explain(request: Request, error: ApiError) -> Response:
     if "text/html" not in request.headers.get("accept", ""):
         return error.response()
-    response = render("error.html", None, error.status, message=str(error))
+    message = str(error)
+    if error.status == 401 and request.method == "POST":  # a form, which cannot send a key
+        message = "Your login has ended, or its key was revoked. Nothing was changed."
+    response = render("error.html", None, error.status, message=message)
     response.headers.update(error.headers or {})
     return response
 

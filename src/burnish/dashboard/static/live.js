@@ -22,6 +22,7 @@ export async function keepUpToDate() {
 }
 
 export async function problemOf(response) {
+  if (response.status === 401) return "Your login has ended. Reload the page to log in again.";
   const body = await response.json().catch(() => null);
   return body?.error?.message ?? `The server answered with status ${response.status}.`;
 }

@@ -25,6 +25,7 @@ async function searchOn() {
 
 async function expand(group) {
   const [whole] = groups(await fetchPage(group.querySelector(".open").href));
+  byId("connection").textContent = "";
   group.replaceWith(whole);
   whole.focus({ preventScroll: true });
 }
