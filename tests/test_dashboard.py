@@ -161,6 +161,13 @@ def test_the_list_is_searched_filtered_sorted_and_paged(client, runs, monkeypatc
     assert "No runs yet" in words(client.get("/"))
 
 
+def test_the_newest_run_is_first_whatever_its_time_zone(client, runs):
+    for name, created in {"east": "2027-01-01T12:00+09:00", "utc": "2027-01-01T04:00Z"}.items():
+        path = shutil.copytree(FORMAT_1, runs / name)
+        edit(path / "run.json", lambda run, created=created: run.update(created=created))
+    assert listed(client) == ["utc", "east", "job"]
+
+
 def test_an_ended_run_is_read_again_only_when_it_changes(site, runs, monkeypatch):
     read, status_of = [], local.status_of
     monkeypatch.setattr(local, "status_of", lambda *given: read.append(1) or status_of(*given))

@@ -33,11 +33,17 @@ def activity(run: RunStatus) -> str:
     return run.waiting or _PHASES.get(run.phase or "", run.phase or "")
 
 
+def in_utc(moment: str | None) -> datetime | None:
+    """A run has the time zone of its making, so the texts do not sort."""
+    try:
+        return datetime.fromisoformat(moment or "").astimezone(UTC)
+    except (ValueError, OverflowError):
+        return None
+
+
 def ago(moment: str | None) -> str:
     """From a week on, the date."""
-    try:
-        then = datetime.fromisoformat(moment or "").astimezone(UTC)
-    except (ValueError, OverflowError):
+    if not (then := in_utc(moment)):
         return ""
     minutes = int((datetime.now(UTC) - then).total_seconds() // 60)
     if not -1 <= minutes < 7 * 24 * 60:

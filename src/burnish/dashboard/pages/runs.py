@@ -29,7 +29,7 @@ _KEYS: dict[Column, Callable[[RunStatus], Any]] = {
     "change": lambda run: run.difference,
     "owner": lambda run: run.owner,
     "time": lambda run: run.seconds,
-    "created": lambda run: run.created,
+    "created": lambda run: wording.in_utc(run.created),
 }
 _DEFAULTS = {"state": "all", "sort": "created", "order": "descending", "page": 1}
 
@@ -74,10 +74,10 @@ def _has(run: RunStatus, words: list[str]) -> bool:
 
 def _sorted(runs: list[RunStatus], column: Column, is_descending: bool) -> list[RunStatus]:
     """Among equals the newest comes first, and those without a value come last."""
-    key, newest_first = _KEYS[column], runs[::-1]
-    known = [run for run in newest_first if key(run) is not None]
-    rest = [run for run in newest_first if key(run) is None]
-    return sorted(known, key=key, reverse=is_descending) + rest
+    keyed = [(_KEYS[column](run), run) for run in reversed(runs)]
+    known = [pair for pair in keyed if pair[0] is not None]
+    known.sort(key=lambda pair: pair[0], reverse=is_descending)
+    return [run for _, run in known] + [run for key, run in keyed if key is None]
 
 
 def _address(view: dict[str, Any], **changes: Any) -> str:
