@@ -124,7 +124,6 @@ assert "torch" not in sys.modules
         ("/runs/%2E%2E", 404),
         ("/runs/job%00", 404),
         ("/static/..%2Fapp.py", 404),
-        ("/compare?run=job&run=../job", 404),
         ("/compare?" + "&".join(f"run={n}" for n in range(13)), 400),
         ("/?page=0", 422),
         ("/?page=" + "9" * 30, 422),
@@ -222,7 +221,7 @@ def test_every_page_opens_whichever_file_is_damaged(client, runs, name):
         (runs / "job" / name).write_text(text)
         for path in ("/", "/compare?run=job", *(f"/runs/job{tab}" for tab in TABS)):
             is_a_run = name != "run.json" or text != huge + "\n"
-            assert client.get(path).status_code == (200 if is_a_run or path == "/" else 404)
+            assert client.get(path).status_code == (200 if is_a_run or "runs" not in path else 404)
 
 
 def test_a_damaged_verdict_is_named_beside_the_curves(client, runs):
@@ -238,6 +237,10 @@ def test_a_run_without_a_folder_has_every_page(client, site, runs):
     for tab in TABS:
         assert "2 are ahead" in words(client.get(f"/runs/next{tab}"))
     assert "queued" in words(client.get("/compare?run=next"))
+    waiting.state = "cancelled"
+    assert "burnish runs resume next" in words(client.get("/runs/next"))
+    waiting.state, waiting.error = "failed", "It fails its check."
+    assert "The overview says why" in client.get("/runs/next/log").text
 
 
 @pytest.mark.parametrize(
@@ -319,6 +322,12 @@ def test_overlaid_runs_show_what_differs_and_long_curves_are_thinned(client, run
     assert "different held-out tasks" not in response.text
     edit(runs / "b/run.json", lambda manifest: manifest["digests"].update(dev="other"))
     assert "different held-out tasks" in client.get("/compare?run=a&run=b").text
+
+
+def test_an_overlay_goes_on_without_a_run_that_is_gone(client):
+    shown = words(client.get("/compare?run=gone&run=job&run=../job"))
+    assert "1 run overlaid There is no run 'gone', so it is left out. There is no run '../" in shown
+    assert "Training reward" in shown
 
 
 def test_the_log_is_shown_as_a_terminal_would_and_without_secrets(client, runs, monkeypatch):

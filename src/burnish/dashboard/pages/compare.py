@@ -10,7 +10,9 @@ from starlette.responses import HTMLResponse
 from burnish.dashboard import wording
 from burnish.dashboard.readings import history_of, noting_damage, standing_of
 from burnish.dashboard.rendering import render
+from burnish.dashboard.site import Site
 from burnish.dashboard.visits import AnyViewer, TheSite, folder_of
+from burnish.errors import shorten
 from burnish.experiments.comparison.run_settings import flat_config
 from burnish.experiments.reports import parts
 from burnish.experiments.reports.document import Badge, Block, Cell, Code, Table, sections
@@ -52,20 +54,31 @@ def compare(
         cause = f"Up to {MAX_ARMS} runs can be overlaid, and these are {len(names):,}."
         raise ApiError(400, cause, param="run")
     problems: list[str] = []
-    entries = [_entry(site.status(name), problems) for name in names]
+    entries = [_entry(one, problems) for one in _found(site, names, problems)]
     curves = parts.charts({one.run.name: [one.history] for one in entries})
     blocks: dict[str, list[Block]] = {"": list(_differences(entries)), "Curves": list(curves)}
     return render(
         "compare.html",
         viewer,
         live=any(wording.is_going(one.run) for one in entries),
-        names=names,
+        names=[one.run.name for one in entries],
         rows=[(one, _change_cells(one, entries)) for one in entries],
         sections=sections(blocks),
         cautions=_cautions(entries),
         problems=problems,
         most=MAX_ARMS,
     )
+
+
+def _found(site: Site, names: list[str], problems: list[str]) -> Iterator[RunStatus]:
+    """A run that was ticked may have been deleted since, and then cannot be unticked."""
+    for name in names:
+        try:
+            yield site.status(name)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            problems.append(f"There is no run {shorten(name)!r}, so it is left out.")
 
 
 def _entry(run: RunStatus, problems: list[str]) -> Entry:
