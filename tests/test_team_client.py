@@ -120,6 +120,12 @@ def test_secrets_stay_behind(server, project, monkeypatch, capsys):
     assert not [path for path in server.team.files.folder.iterdir() if SECRET in path.read_text()]
 
 
+def test_linked_code_is_said_to_go_without_its_neighbours(server, project, capsys):
+    (project.folder / "data/environment.py").symlink_to(project.write("code/shared.py", ""))
+    assert burnish.push_environment("data").files == 3
+    assert "without the files beside it" in capsys.readouterr().err
+
+
 def test_harbors_tasks_are_sent_whole_or_not_at_all(server, project):
     for name in ("task.toml", "environment/.bashrc", "environment/id_rsa"):
         project.write(f"tasks/one/{name}", "")
@@ -204,7 +210,11 @@ def test_a_name_is_the_servers_run_and_a_path_is_never(server, project, sent, mo
             burnish.compare(*mixed)
 
 
-def test_an_evaluation_can_unset_a_key(server, monkeypatch):
+def test_none_unsets_a_key_and_is_never_dropped_from_params(sent, monkeypatch):
+    config, _ = sent("job.toml", overrides={"train.max_steps": None})
+    assert "max_steps" not in config["train"]
+    with pytest.raises(burnish.InputError, match="only what TOML can hold"):
+        sent("job.toml", overrides={"environment.params.limit": None})
     unset = {"train.init_from_adapter": None}
     order = order_of(monkeypatch, burnish.evaluate, "job.toml", overrides=unset)
     assert order.overrides == unset

@@ -64,7 +64,7 @@ def _on_the_server(references: Sequence[Reference]) -> list[Any]:
         case [str() | os.PathLike() as file] if os.fspath(file).endswith(".toml"):
             return [SweepFile.read(file).name]
     if all(map(are_names, references)):
-        return [*references]
+        return [one if isinstance(one, str) else [*_parts(one)] for one in references]
     for name in (part for one in references for part in _parts(one) if are_names(part)):
         raise InputError(  # or it would stand for this machine's run of that name
             f"{shorten(name)!r} means a run on the server, and a path means one on this machine.",

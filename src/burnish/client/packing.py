@@ -10,6 +10,7 @@ from burnish.client.bundle import MAX_FILES, Bundle, File
 from burnish.config.text import unreadable
 from burnish.envs.frozen.snapshot import is_code, is_left_out, is_secret_like, listed
 from burnish.envs.harbor import task_file
+from burnish.envs.user_code import CODE_FILE
 from burnish.errors import InputError
 from burnish.redaction import secrets
 from burnish.runs.folder import runs_root
@@ -57,6 +58,7 @@ class Packer:
         self._secrets = {os.fsencode(value): name for value, name in secrets().items()}
         self._withheld: list[str] = []
         self._skipped: list[str] = []
+        self._linked: list[str] = []
 
     def pack(self, path: Path, has_tasks: bool = False) -> Parcel:
         """Harbor's tasks are taken whole. The size is known before anything is read."""
@@ -79,6 +81,8 @@ class Packer:
             yield f"Not sent, as likely to hold a secret: {listed(self._withheld)}."
         if self._skipped:
             yield f"Not sent, as neither a file nor a folder, or a loop: {listed(self._skipped)}."
+        if self._linked:
+            yield f"Sent without the files beside it, as a link's target: {listed(self._linked)}."
 
     def _walk(
         self, path: Path, above: tuple[Path, ...], has_tasks: bool, is_whole: bool
@@ -115,6 +119,8 @@ class Packer:
             )
         if secret:
             return self._withheld.append(path.name)
+        if path.name == CODE_FILE and path.resolve().parent != path.parent.resolve():
+            self._linked.append(str(path.resolve()))  # a local run imports from that folder
         parcel.files[path] = File(sha256=digest, executable=bool(path.stat().st_mode & 0o100))
         parcel.sources[digest] = path
         return None

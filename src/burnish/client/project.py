@@ -44,7 +44,9 @@ class Project:
     def take(self, key: str, value: Any, home: Path, *others: Path) -> Any:
         """The value for the server. A relative path starts at `home`, or else at `others`."""
         if isinstance(value, Mapping):
-            inner = {name: f"{key}.{name}".lstrip(".") for name in value if value[name] is not None}
+            is_params = "params" in key.split(".")  # where None is a value, and not an unset key
+            stated = [name for name in value if is_params or value[name] is not None]
+            inner = {name: f"{key}.{name}".lstrip(".") for name in stated}
             return {name: self.take(inner[name], value[name], home, *others) for name in inner}
         if isinstance(value, list | tuple):
             return [self.take(key, one, home, *others) for one in value]
