@@ -120,6 +120,17 @@ def test_secrets_stay_behind(server, project, monkeypatch, capsys):
     assert not [path for path in server.team.files.folder.iterdir() if SECRET in path.read_text()]
 
 
+def test_an_evaluation_sends_a_listed_secret_only_as_a_secret(server, project, monkeypatch):
+    monkeypatch.setenv("NOT_NAMED_LIKE_ONE", SECRET)
+    project.write("data/notes.txt", SECRET)
+    listed = {"environment.secrets": ["NOT_NAMED_LIKE_ONE"]}
+    order = order_of(monkeypatch, burnish.evaluate, "job.toml", overrides=listed)
+    assert order.secrets == {"NOT_NAMED_LIKE_ONE": SECRET}
+    assert not [path for path in server.team.files.folder.iterdir() if SECRET in path.read_text()]
+    with pytest.raises(burnish.InputError, match="holds the value of NOT_NAMED_LIKE_ONE"):
+        burnish.evaluate(environment="data", model="a/b", params={"judge": SECRET})
+
+
 def test_linked_code_is_said_to_go_without_its_neighbours(server, project, capsys):
     (project.folder / "data/environment.py").symlink_to(project.write("code/shared.py", ""))
     assert burnish.push_environment("data").files == 3

@@ -84,9 +84,7 @@ class Project:
         except (TypeError, ValueError) as error:
             cause = f"A server takes only what TOML can hold: {shorten(error)}."
             raise InputError(cause, mend="Use text, numbers, lists and tables.") from None
-        if name := secret_in(text):
-            cause = f"The config holds the value of {name}, which the whole team could read."
-            raise InputError(cause, mend="Take it out, and list the variable in its secrets.")
+        check_no_secret(text)
         return file
 
     def send(self, entry: Path, publish: bool) -> Bundle:
@@ -209,6 +207,12 @@ class Project:
     def _add(self, parcels: Iterable[Parcel]) -> None:
         for parcel in parcels:
             self._parcel.add(parcel)
+
+
+def check_no_secret(settings: Any) -> None:
+    if name := secret_in(settings):
+        cause = f"The config holds the value of {name}, which the whole team could read."
+        raise InputError(cause, mend="Take it out, and list the variable in its secrets.")
 
 
 def check_places(config: Config) -> None:

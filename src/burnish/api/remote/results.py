@@ -11,7 +11,7 @@ from burnish.client.bundle import Bundle
 from burnish.client.connection import Connection, route
 from burnish.client.following import Follower, secrets_for
 from burnish.client.login import Login
-from burnish.client.project import Project
+from burnish.client.project import Project, check_no_secret
 from burnish.client.transfer import download
 from burnish.client.wire import EvalOrder, ExportOrder
 from burnish.config.source import ConfigSource
@@ -39,7 +39,7 @@ def evaluate(
     has_config = isinstance(target, Mapping) or (target is not None and is_config(target))
     source = ConfigSource.read(target if target and has_config else {}, overrides)
     with Connection(login) as server, source.locating_errors():
-        project, run = Project(server, say), None if has_config else target
+        run = None if has_config else target
         say(f"On {server.url}, as {server.caller.user}.")
         secrets = secrets_of_run(server, str(run).partition("/")[0], say) if run else {}
         configs = [source.load()] if has_config else []
@@ -49,6 +49,9 @@ def evaluate(
             *(map(str, listed) if isinstance(listed, list) else ()),
             *filter(None, [request.api_key_env]),
         ]
+        secrets |= secrets_for(needed, say)  # first, so that what holds one stays behind
+        check_no_secret([params, overrides, request.url])
+        project = Project(server, say)
 
         def typed(key: str, value: str) -> str:
             return project.take_typed(key, value, source.folder)
@@ -62,7 +65,7 @@ def evaluate(
         if request.model and not request.url:
             fields["model"] = typed("train.init_from_adapter", request.model)
         bundle = project.send(project.take_config(source, source.settings, configs), publish=False)
-        order = EvalOrder(**fields, project=bundle, secrets=secrets | secrets_for(needed, say))
+        order = EvalOrder(**fields, project=bundle, secrets=secrets)
         result = Follower(server, say, project).carry_out(order).result
         return (
             server.parsed(EvaluatedShard, result)
