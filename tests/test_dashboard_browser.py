@@ -9,7 +9,7 @@ from browser import NO_CHROMIUM, chromium, find_chromium
 from dashboard import going, opened, ui
 from playwright.sync_api import expect
 from reported import EVERYTHING, HOSTILE, edit, hostile_run, loophole_run, step_line
-from test_report_browser import CLIPPED_LABELS, LOWEST_CONTRAST, SIDEWAYS
+from test_report_browser import CLIPPED_LABELS, LOWEST_CONTRAST, SIDEWAYS, TABLES_THAT_SCROLL
 from waiting import eventually
 
 import burnish
@@ -101,6 +101,9 @@ def test_runs_are_ticked_across_searches_and_overlaid(visiting):
         chart.hover(position={"x": chart.bounding_box()["width"] / 2, "y": 20})
         expect(page.locator(".readout small")).to_have_text("step 4")
         assert sorted(page.locator(".readout bdi").all_inner_texts()) == ["absorb", "vanilla"]
+        for width in (380, 768, 1100):
+            page.set_viewport_size({"width": width, "height": 600})
+            assert "Results" not in page.evaluate(TABLES_THAT_SCROLL), width
         page.get_by_label("Leave out vanilla").click()
         page.wait_for_url("**/compare?run=absorb")
 
@@ -208,6 +211,7 @@ def test_a_chat_keeps_its_checkpoint_and_tells_both_sides_that_there_is_no_syste
         asked = sent.value.post_data_json
         assert (asked["step"], asked["messages"][0]) == (1, {"role": "system", "content": ""})
 
+        expect(page.locator(".reply[aria-busy=false]")).to_have_count(2)
         page.unroute("**/chat")
         page.goto(f"{visiting.address}/runs/saving/chat?step=1")
         (path / "checkpoints/step-1").rmdir()
