@@ -33,6 +33,20 @@ class Visit:
     requests: list[str] = field(default_factory=list)  # for anything but the file itself
     complaints: list[str] = field(default_factory=list)  # console messages, errors and dialogs
 
+    def watch(self, is_foreign):
+        def on_request(request):
+            if is_foreign(request.url):
+                self.requests.append(request.url)
+
+        def on_dialog(dialog):
+            self.complaints.append(f"dialog: {dialog.message}")
+            dialog.dismiss()
+
+        self.page.on("request", on_request)
+        self.page.on("dialog", on_dialog)
+        self.page.on("console", lambda message: self.complaints.append(message.text))
+        self.page.on("pageerror", lambda error: self.complaints.append(str(error)))
+
 
 @contextmanager
 def chromium():
@@ -51,19 +65,7 @@ def visiting(browser, path, width=1200, height=900, **options):
     viewport = {"width": width, "height": height}
     with browser.new_context(viewport=viewport, offline=True, **options) as context:
         visit = Visit(page := context.new_page())
-
-        def on_request(request):
-            if request.url != address:
-                visit.requests.append(request.url)
-
-        def on_dialog(dialog):
-            visit.complaints.append(f"dialog: {dialog.message}")
-            dialog.dismiss()
-
-        page.on("request", on_request)
-        page.on("dialog", on_dialog)
-        page.on("console", lambda message: visit.complaints.append(message.text))
-        page.on("pageerror", lambda error: visit.complaints.append(str(error)))
+        visit.watch(lambda asked: asked != address)
         page.goto(address)
         yield visit
 

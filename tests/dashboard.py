@@ -44,19 +44,7 @@ def opened(browser, url, width=1440, height=900, own_clock=False, **options):
     """The visit's `requests` are those for other origins. An `own_clock` stands until wound on."""
     with browser.new_context(viewport={"width": width, "height": height}, **options) as context:
         visit = Visit(page := context.new_page())
-
-        def on_request(request):
-            if urlsplit(request.url)[:2] != urlsplit(url)[:2]:
-                visit.requests.append(request.url)
-
-        def on_dialog(dialog):
-            visit.complaints.append(f"dialog: {dialog.message}")
-            dialog.dismiss()
-
-        page.on("request", on_request)
-        page.on("dialog", on_dialog)
-        page.on("console", lambda message: visit.complaints.append(message.text))
-        page.on("pageerror", lambda error: visit.complaints.append(str(error)))
+        visit.watch(lambda asked: urlsplit(asked)[:2] != urlsplit(url)[:2])
         if own_clock:
             page.clock.install(time=0)
             page.clock.pause_at(3600)

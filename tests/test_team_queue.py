@@ -107,6 +107,7 @@ def test_jobs_wait_their_turn_and_a_broken_one_is_found_before_it(member, projec
         burnish.train("job.toml", name="broken", detach=True, quiet=True)
     assert f'File "{project.folder}/data/environment.py", line 2' in str(failure.value)
     assert "ZeroDivisionError" in "\n".join(burnish.Run("broken").log())
+    assert "train CONFIG --name broken" in project.cli("runs", "status", "broken").stdout
     assert member.queue() == [("first", "running"), ("second", "queued")]
 
     assert burnish.Run("second").cancel().state == "cancelled"

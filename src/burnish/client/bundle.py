@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -44,7 +44,7 @@ class Bundle(Strict):
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
-        above = {str(up) for path in (*self.files, *self.folders) for up in _parents(path)}
+        above = {up for path in (*self.files, *self.folders) for up in _parents(path)}
         if self.files.keys() & {*above, *self.folders}:
             raise ValueError("a path is both a file and a folder")
         if self.entry is not None and self.entry not in self.files:
@@ -65,5 +65,7 @@ class Bundle(Strict):
             fetch(file.sha256, path)
 
 
-def _parents(path: str) -> list[PurePosixPath]:
-    return [*PurePosixPath(path).parents]
+def _parents(path: str) -> Iterator[str]:
+    """pathlib would hold up the server for a second on a large tree."""
+    while path := path.rpartition("/")[0]:
+        yield path

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from burnish.client.connection import PATIENT, Connection, Unreachable, placed_there, route
-from burnish.client.project import Project
+from burnish.client.origin import Origin
 from burnish.client.wire import Failure, JobNews, Order
 from burnish.errors import BurnishError, RunError
 from burnish.invocation import command
@@ -22,8 +22,8 @@ _TRIES, _RETRY_SECONDS = 3, 1.0
 class Follower:
     """Ctrl-C cancels a job that this command made. Nothing else that befalls it does."""
 
-    def __init__(self, server: Connection, say: Say, project: Project | None = None) -> None:
-        self._server, self._say, self._project = server, say, project
+    def __init__(self, server: Connection, say: Say, origin: Origin | None = None) -> None:
+        self._server, self._say, self._origin = server, say, origin
         self._waiting: str | None = None
         self._folder: str | None = None
 
@@ -44,7 +44,7 @@ class Follower:
             error = Failure(**self._as_here(job.error.model_dump())).error()
             if error.where == job.error.where:
                 error = placed_there(error)
-            raise self._project.located_here(error) if self._project else error
+            raise self._origin.explained(error) if self._origin else error
         if job.state == "cancelled" and job.result is None:
             raise RunError("The job was cancelled.", mend="The same command resumes it.")
         return job.model_copy(update={"result": self._as_here(job.result)})
@@ -74,8 +74,8 @@ class Follower:
             return {key: self._as_here(one) for key, one in value.items()}
         if isinstance(value, list):
             return [self._as_here(one) for one in value]
-        if isinstance(value, str) and self._project and self._folder:
-            return self._project.as_here(value, self._folder)
+        if isinstance(value, str) and self._origin and self._folder:
+            return self._origin.as_here(value, self._folder)
         return value
 
     @contextmanager

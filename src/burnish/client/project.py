@@ -1,7 +1,6 @@
 """A config with the files that it names, laid out on the server as they are here."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import tomli_w
 
 from burnish.client.bundle import Bundle
 from burnish.client.connection import Connection, route
+from burnish.client.origin import Origin
 from burnish.client.packing import Packer, Parcel, TooLarge
 from burnish.client.transfer import LocalEnvironment, upload
 from burnish.client.wire import RunSettings
@@ -17,8 +17,7 @@ from burnish.config import paths
 from burnish.config.schema import Config
 from burnish.config.source import ConfigSource
 from burnish.envs.loader import HARBOR
-from burnish.errors import BurnishError, InputError, shorten
-from burnish.invocation import from_here
+from burnish.errors import InputError, shorten
 from burnish.redaction import secret_in
 from burnish.runs.folder import ADAPTER_CONFIG
 from burnish.runs.reference import find_adapter, is_name, owner_of
@@ -39,7 +38,6 @@ class Project:
         self._packer, self._parcel = Packer(server.caller.max_upload_bytes), Parcel()
         self._environments: dict[Path, LocalEnvironment] = {}
         self._rewritten: list[Path] = []
-        self._root, self._top = Path(), ""
 
     def take(self, key: str, value: Any, home: Path, *others: Path) -> Any:
         """The value for the server. A relative path starts at `home`, or else at `others`."""
@@ -87,47 +85,18 @@ class Project:
         check_no_secret(text)
         return file
 
-    def send(self, entry: Path, publish: bool) -> Bundle:
+    def send(self, entry: Path, publish: bool) -> tuple[Bundle, Origin]:
         """With `publish`, each environment gets a version that others can use."""
         places = [*self._parcel.files, *self._parcel.folders]
-        self._root = Path(os.path.commonpath([path.parent for path in places]))
-        self._top = self._root.name or "project"  # an environment may be named after it
+        root = Path(os.path.commonpath([path.parent for path in places]))
+        top = root.name or "project"  # an environment may be named after it
         for warning in self._packer.warnings():
             self._say(f"warning: {warning}")
         for environment in self._environments.values() if publish else ():
             self._say(f"Pushed {environment.push(self._server, self._say).id}.")
         upload(self._server, self._parcel, self._say)
-        return self._parcel.bundle(self._parcel.names(self._root, self._top), absolute(entry))
-
-    def as_here(self, text: str, folder: str) -> str:
-        """What the server says of files in that `folder`, with the paths that they have here."""
-        text = text.replace(f"{folder}/{self._top}", str(self._root).rstrip("/"))
-        for file in self._rewritten:  # whose lines are not those of the user's
-            text = re.sub(rf"(?<={re.escape(str(file))}):\d+", "", text)
-        return text
-
-    def located_here(self, error: BurnishError) -> BurnishError:
-        """Whoever has read the config then finds the line of the key at fault."""
-        if error.key and Path(error.where) in self._rewritten:
-            error.where = ""
-        if unsent := self._unsent_in(f"{error.cause}\n{error.detail}"):
-            error.mend = (
-                f"{unsent} is here, but was not sent. The server gets the environment's folder, "
-                "without hidden files and secrets, or else its one data file."
-            )
-        elif "ModuleNotFoundError" in error.cause:
-            error.mend += " The server has only its own packages and the environment's folder."
-        return error
-
-    def _unsent_in(self, text: str) -> str | None:
-        """A file that the server misses, which would puzzle a user who can see it."""
-        missed = re.findall(
-            r"(?:No such file or directory|There is no .+? at):? '?(/[^'\n]+)", text
-        )
-        for path in (absolute(Path(one.removesuffix("."))) for one in missed):
-            if os.path.isfile(path) and path not in self._parcel.files:  # noqa: PTH113 (no error)
-                return str(from_here(path))
-        return None
+        bundle = self._parcel.bundle(self._parcel.names(root, top), absolute(entry))
+        return bundle, Origin(root, top, self._parcel.files, self._rewritten)
 
     def _take(self, key: str, value: str, home: Path) -> str | None:
         """None unless it names something of this machine."""
@@ -182,9 +151,8 @@ class Project:
                 "does not learn its system message, its limits or what it was trained on."
             )
         place = os.path.relpath(folder, home)
-        return (
-            f"./{place}" if is_name(place, with_step=True) else place
-        )  # or a run would come first
+        could_be_a_run = is_name(place, with_step=True)  # which would come first
+        return f"./{place}" if could_be_a_run else place
 
     def _is_also_a_run(self, key: str, value: str, home: Path) -> bool:
         """A run's name comes before a folder's, as it does locally. An export often has both."""

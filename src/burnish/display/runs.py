@@ -134,6 +134,8 @@ def _next(status: RunStatus) -> str:
     run = status.name if status.server else reference_to(status.path)
     if status.state == "done":
         return command("chat", run)
+    if status.state == "failed" and status.server and not (status.attempts or status.launcher):
+        return command("train", "CONFIG", "--name", run)  # a resume would use the same files
     if status.state in ("failed", "cancelled"):
         return command("runs", "resume", run, *["--launch"] * (status.launcher in PLATFORMS))
     return command("runs", "log", run, "--follow")

@@ -2,6 +2,7 @@
 
 import json
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -16,6 +17,7 @@ from burnish.dashboard.rendering import explain
 from burnish.errors import BurnishError, InputError, shorten
 from burnish.openai_api.errors import ApiError
 from burnish.redaction import redact
+from burnish.runs.folder import runs_root
 from burnish.server.gate import Gate
 from burnish.server.routes import deployments, environments, jobs, keys, runs, sessions
 from burnish.server.team import Team
@@ -55,6 +57,8 @@ class _Refusal(ApiError):
     def __init__(self, error: BurnishError) -> None:
         status = 400 if isinstance(error, InputError) else 409
         super().__init__(status, redact(f"{error.cause} {error.mend}".rstrip()))
+        if error.where and Path(error.where).is_relative_to(runs_root()):
+            error.where = str(Path(error.where).absolute())  # or it would pass for the client's
         self._failure = redact(Failure.of(error).model_dump())
 
     def body(self) -> dict[str, Any]:

@@ -87,11 +87,12 @@ def at_least(role: Role) -> Callable[[Request], Awaitable[Viewer]]:
 
 
 def _refused(request: Request, refusal: ApiError) -> Response:
-    is_page = request.method == "GET" and "text/html" in request.headers.get("accept", "")
+    is_page = "text/html" in request.headers.get("accept", "")
     if refusal.status != 401 or not is_page or request.scope["path"].startswith(_FOR_PROGRAMS):
         return explain(request, refusal)
     path, query = request.scope["raw_path"], request.scope["query_string"]
-    wanted = (path + b"?" * bool(query) + query).decode("latin-1")
+    address = (path + b"?" * bool(query) + query).decode("latin-1")
+    wanted = address if request.method == "GET" else "/"
     return render("login.html", None, 401, next=wanted, problem=None)
 
 

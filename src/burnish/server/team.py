@@ -31,9 +31,7 @@ from burnish.serving.address import ServerError
 DATABASE_FILE = "server.sqlite"
 _JOBS_KEPT, _EXPORTS_KEPT = timedelta(days=7), timedelta(hours=6)
 _RELOAD_SECONDS, _TIDY_SECONDS, _AFTER_A_FAULT_SECONDS = 5, 3600, 5
-_THREADS = (
-    2 * MAX_WAITING
-)  # a cancel holds one until its job has saved, and every request needs one
+_THREADS = 2 * MAX_WAITING  # every request needs one, and a cancel holds it until its job has saved
 
 
 class Team:

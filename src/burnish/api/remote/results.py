@@ -64,9 +64,10 @@ def evaluate(
         fields["also"] = [typed("environment.id", one) for one in request.also]
         if request.model and not request.url:
             fields["model"] = typed("train.init_from_adapter", request.model)
-        bundle = project.send(project.take_config(source, source.settings, configs), publish=False)
+        file = project.take_config(source, source.settings, configs)
+        bundle, origin = project.send(file, publish=False)
         order = EvalOrder(**fields, project=bundle, secrets=secrets)
-        result = Follower(server, say, project).carry_out(order).result
+        result = Follower(server, say, origin).carry_out(order).result
         return (
             server.parsed(EvaluatedShard, result)
             if request.shard

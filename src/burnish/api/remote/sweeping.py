@@ -75,15 +75,16 @@ def _ordered(server: Connection, file: SweepFile, options: "Options", say: Say) 
                 return going
     needed = [name for job in picked for name in job.config.needed_variables]
     _take(project, file, jobs[0].source)
+    bundle, origin = project.send(file.path, publish=options.launch)
     order = SweepOrder(
-        project=project.send(file.path, publish=options.launch),
+        project=bundle,
         secrets=secrets_for(needed, say),
         only=options.only,
         concurrency=options.concurrency,
         launch=options.launch,
         skip_check=options.skip_check,
     )
-    job = Follower(server, say, project).carry_out(order, options.detach)
+    job = Follower(server, say, origin).carry_out(order, options.detach)
     if job.result is None:
         return server.call("GET", path, SweepStatus)
     return server.parsed(SweepStatus, job.result)

@@ -25,15 +25,16 @@ def train(login: Login, source: ConfigSource, name: str, options: "Options", say
         say(f"On {server.url}, as {server.caller.user}.")
         file = project.take_config(source, source.overridden(), [config])
         is_plan = options.dry_run or (config.launcher.is_remote and not options.launch)
+        bundle, origin = project.send(file, publish=not is_plan)
         order = TrainOrder(
             name=name,
-            project=project.send(file, publish=not is_plan),
+            project=bundle,
             secrets=secrets_for(config.needed_variables, say),
             dry_run=options.dry_run,
             launch=options.launch,
             skip_check=options.skip_check,
         )
-        job = Follower(server, say, project).carry_out(order, options.detach)
+        job = Follower(server, say, origin).carry_out(order, options.detach)
         return _result(server, job, options.detach)
 
 
