@@ -138,7 +138,7 @@ def study(project):
     project.rows("train", rows)
     project.reward(LOWERCASE_SHARE)
     settings = "max_steps = 4\nlora_rank = 2\nlearning_rate = 0.02\nsave_every = 2"
-    project.configure("grpo", settings, rest='[hook]\nid = "routing"')
+    project.configure("grpo", settings, rest='[compute]\ndtype = "float32"\n[hook]\nid = "routing"')
 
     def train(name, **params):
         overrides = {"hook.id": params.pop("id", "routing"), "hook.params": params}
