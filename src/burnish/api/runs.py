@@ -79,7 +79,7 @@ class Run:
         """Its lines so far, and with `follow` those to come, until the run ends."""
         reader = LogReader(self._run)
         if follow:
-            return reader.until_the_end(Tracker(self._run, _remark))
+            return reader.until_the_end(Tracker(self._run, remark))
         self._catch_up()
         return iter(reader.new_lines())
 
@@ -125,7 +125,7 @@ class Run:
 
         `force` kills a job on SLURM, Ray or Modal, and gives it up if that does not answer.
         """
-        stop_and_wait(Tracker(self._run, _remark), force)
+        stop_and_wait(Tracker(self._run, remark), force)
         return status_of(self._run)
 
     def resume(
@@ -156,7 +156,7 @@ class Run:
 
     def _catch_up(self) -> None:
         if (news := Tracker(self._run).refresh()) and news.problem:
-            _remark(f"warning: this may be out of date. {news.problem}")
+            remark(f"warning: this may be out of date. {news.problem}")
 
 
 def resume(run: RunFolder, detach: bool, launch: bool, progress_to: TextIO | None) -> "Result":
@@ -187,5 +187,5 @@ def _plan(run: RunFolder, config: "Config", say: Callable[[str], None]) -> "Resu
     return with_its_job(config, lambda: run_blocking(preview_frozen(run, run.manifest(), [], say)))
 
 
-def _remark(line: str) -> None:
+def remark(line: str) -> None:
     write(redact(line), sys.stderr)

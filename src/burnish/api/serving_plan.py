@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from burnish.api.trained import Trained, checked_compute
 from burnish.config.schema import ComputeConfig
 from burnish.errors import InputError, shorten, suggest
-from burnish.runs.folder import ADAPTER_CONFIG, RunFolder, is_run_name
+from burnish.runs.folder import ADAPTER_CONFIG, has_run
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ def check_belongs(trained: Trained, model: str) -> None:
 def _is_model(given: str, revision: str | None) -> bool:
     """A bare word is a Hub id only with a revision, or a misspelt run would start a download."""
     first, slash, rest = given.partition("/")
-    starts_with_run = is_run_name(first) and RunFolder.named(first).exists()
+    starts_with_run = has_run(first)
     if _is_folder(given) and (slash or not starts_with_run):
         folder = Path(given).expanduser()
         return (folder / "config.json").is_file() and not (folder / ADAPTER_CONFIG).exists()

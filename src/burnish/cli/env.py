@@ -12,7 +12,6 @@ from burnish.cli.output import JsonFlag, print_json, progress_stream, reporting_
 from burnish.display.text import write
 from burnish.errors import InputError, shorten
 from burnish.invocation import command
-from burnish.runs.folder import is_run_name
 
 app = typer.Typer(no_args_is_help=True, help="Write, check, score and screen environments.")
 
@@ -23,6 +22,8 @@ def setup(
     kind: Annotated[Kind, typer.Option(help="What to start from.")] = "single-turn",
 ) -> None:
     """Write an environment to start from, with its data and configs."""
+    from burnish.runs.folder import is_run_name
+
     with reporting_errors("Stopped."):
         files, sft, grpo = (
             setup_environment(folder, kind=kind),

@@ -36,6 +36,7 @@ def sweep(
     """Plan or run a study: several arms of one config, each with several seeds."""
     from burnish.api.sweeping import Options, carry_out, words_of
     from burnish.display.sweeps import show_sweep
+    from burnish.runs.submissions import LIVE
 
     with reporting_errors("Stopped. The same command resumes the sweep."):
         options = Options(words_of(only), launch, detach, cancel, concurrency, skip_check)
@@ -44,5 +45,5 @@ def sweep(
             print_json(status)
         else:
             show_sweep(status, options.flags(), sys.stdout)
-    if launch and status.state != "done" and not (detach and status.state in ("queued", "running")):
+    if launch and status.state != "done" and not (detach and status.state in LIVE):
         raise typer.Exit(1)

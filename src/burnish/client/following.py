@@ -13,6 +13,7 @@ from burnish.errors import BurnishError, RunError
 from burnish.invocation import command
 from burnish.launch.remote import leaving_on_hangup
 from burnish.redaction import protect
+from burnish.runs.submissions import LIVE
 from burnish.training.progress import Say
 
 POLL_SECONDS = 0.25
@@ -102,4 +103,4 @@ def secrets_for(names: Iterable[str], say: Say) -> dict[str, str]:
 
 
 def _is_going(job: JobNews) -> bool:
-    return job.state in ("queued", "running")
+    return job.state in LIVE

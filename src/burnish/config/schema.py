@@ -1,6 +1,6 @@
 """Every setting, with its type, range and default."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -234,16 +234,17 @@ class Config(Section):
         listed = [name for one in self.every_member.values() for name in one.secrets]
         return [TEACHER_KEY, SAMPLER_KEY, *listed]
 
-    @property
-    def needed_variables(self) -> list[str]:
-        """Those that a run on another's machine must be given, where they are set."""
-        listed = [name for one in self.every_member.values() for name in one.secrets]
-        return [
-            *listed,
-            *[TEACHER_KEY] * bool(self.train.teacher_url),
-            *[SAMPLER_KEY] * bool(self.sampler and self.sampler.url),
-            *["WANDB_API_KEY"] * bool(self.wandb),
-        ]
+    def needed_variables(self, keys: Container[str] = (TEACHER_KEY, SAMPLER_KEY)) -> dict[str, str]:
+        """On another machine, each with what needs it. Its servers ask only for these `keys`."""
+        members = self.every_member.values()
+        needed = {name: "the environment" for one in members for name in one.secrets}
+        if self.wandb:
+            needed["WANDB_API_KEY"] = "[wandb]"
+        if self.train.teacher_url and TEACHER_KEY in keys:
+            needed[TEACHER_KEY] = "the teacher's server"
+        if self.sampler and self.sampler.url and SAMPLER_KEY in keys:
+            needed[SAMPLER_KEY] = "the sampler's server"
+        return needed
 
     @property
     def learns_from_reward(self) -> bool:

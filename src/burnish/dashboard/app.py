@@ -11,6 +11,5 @@ from burnish.dashboard.site import Site
 
 def add_dashboard(app: FastAPI, site: Site) -> None:
     app.state.dashboard_site = site
-    modules = (assets, runs, compare, overview, held_out, chat, checkpoints, log)
-    for router in (*(module.router for module in modules), rollouts.routes(site)):
-        app.include_router(router, tags=["dashboard"], default_response_class=HTMLResponse)
+    for module in (assets, runs, compare, overview, held_out, chat, checkpoints, log, rollouts):
+        app.include_router(module.router, tags=["dashboard"], default_response_class=HTMLResponse)

@@ -5,6 +5,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from burnish.config.launcher import PLATFORMS
 from burnish.dashboard.platforms import Enquirer
 from burnish.dashboard.site import Viewer
 from burnish.dashboard.stamps import Stamp, stamp_of
@@ -21,7 +22,7 @@ from burnish.runs.folder import (
     VERDICT_FILE,
     NotARun,
     RunFolder,
-    is_run_name,
+    has_run,
 )
 from burnish.runs.reference import all_runs
 from burnish.runs.status import RunStatus, status_of
@@ -48,8 +49,7 @@ class LocalSite:
 
     def status(self, name: str) -> RunStatus:
         """A run that cannot be read is failed, and says why."""
-        is_there = is_run_name(name) and RunFolder.named(name).exists()
-        for status in self._statuses([RunFolder.named(name)] if is_there else []):
+        for status in self._statuses([RunFolder.named(name)] if has_run(name) else []):
             return status
         raise ApiError(404, f"There is no run {shorten(name)!r}.")
 
@@ -86,4 +86,4 @@ class LocalSite:
 
 
 def _is_on_a_platform(status: RunStatus) -> bool:
-    return is_going(status) and status.launcher not in (None, "local", "inline")
+    return is_going(status) and status.launcher in PLATFORMS

@@ -6,6 +6,7 @@ from burnish.experiments.reports.document import Tone
 from burnish.experiments.reports.of_run import ALGORITHMS
 from burnish.experiments.reports.parts import duration, verdict_badge
 from burnish.runs.status import RunStatus
+from burnish.runs.submissions import LIVE
 from burnish.training.progress import size
 
 __all__ = ["activity", "ago", "algorithm", "duration", "is_going", "size", "tone", "verdict_badge"]
@@ -15,7 +16,7 @@ _PHASES = {"loading": "loading the model", "update": "updating", "evaluation": "
 
 
 def is_going(run: RunStatus) -> bool:
-    return run.state in ("queued", "running")
+    return run.state in LIVE
 
 
 def tone(state: str) -> Tone:

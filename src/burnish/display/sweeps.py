@@ -11,6 +11,7 @@ from burnish.experiments.sweeps.status import JobStatus, SweepStatus
 from burnish.invocation import command, from_here
 from burnish.redaction import redact
 from burnish.runs.reference import reference_to
+from burnish.runs.submissions import LIVE
 from burnish.training.progress import Say, clock
 
 _MARKS_OF_PROGRESS = 4  # lines for each job before its end
@@ -126,7 +127,7 @@ def _hints(status: SweepStatus, flags: Sequence[str], failed: JobStatus | None) 
         hints["Its log"] = command("runs", "log", failed.name)
     elif failed and failed.path.exists():
         hints["Its log"] = command("runs", "log", reference_to(failed.path))
-    if status.state in ("queued", "running"):
+    if status.state in LIVE:
         hints["Follow it"] = command("sweep", file, *flags, "--launch")
         hints["Stop it"] = command("sweep", file, "--cancel")
     elif status.state != "done":

@@ -7,10 +7,10 @@ from contextlib import suppress
 from burnish.errors import BurnishError, InputError
 from burnish.launch.closing import close
 from burnish.launch.following import POLL_SECONDS, wait_for_the_end
-from burnish.launch.tracking import LIVE, TRIES, Tracker
+from burnish.launch.tracking import TRIES, Tracker
 from burnish.runs.folder import RunFolder
 from burnish.runs.locks import wait_for_lock
-from burnish.runs.submissions import JOB_LOCK, is_going, open_submission
+from burnish.runs.submissions import JOB_LOCK, LIVE, is_going, open_submission
 
 PATIENCE_SECONDS = 120  # for which a job that was asked to stop may show no progress
 _EXIT_SECONDS = 10

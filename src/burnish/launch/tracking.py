@@ -17,6 +17,7 @@ from burnish.runs.locks import wait_for_lock
 from burnish.runs.reference import owner_of, reference_to
 from burnish.runs.submissions import (
     JOB_LOCK,
+    LIVE,
     SUBMITTING,
     News,
     Submission,
@@ -27,7 +28,6 @@ from burnish.runs.submissions import (
 
 IN_FLIGHT_SECONDS = 15  # after a command was killed, for which its job may yet turn up
 TRIES = 3  # that fail in a row, before a platform is taken to be down
-LIVE = ("queued", "running")
 _STRAY_SECONDS, _WAIT_SECONDS = 60, 0.1
 _FORGOTTEN = "the platform no longer knows of it"
 

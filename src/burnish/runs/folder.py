@@ -51,6 +51,11 @@ def is_run_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
 
 
+def has_run(name: str) -> bool:
+    """Whether the runs folder has one of that name, which may be any text."""
+    return is_run_name(name) and RunFolder.named(name).exists()
+
+
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 

@@ -12,7 +12,7 @@ from burnish.errors import BurnishError, InputError
 from burnish.runs.attempts import LOST, restored_error, seconds_spent
 from burnish.runs.folder import METRICS_FILE, VERDICT_FILE, Record, RunFolder
 from burnish.runs.heartbeat import last_beat
-from burnish.runs.submissions import News, open_submission, stored_news
+from burnish.runs.submissions import LIVE, News, open_submission, stored_news
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -69,7 +69,7 @@ def state_of(run: RunFolder) -> tuple[State, BurnishError | None, list[Record]]:
     claimed, events = run.is_claimed(), run.events()
     last = _last(events, "state")
     state = last.get("state", "queued")
-    if state in ("queued", "running"):
+    if state in LIVE:
         if submission := open_submission(run, events):
             is_requeued = stored_news(run, submission.token).state == "queued"
             return "queued" if is_requeued and not run.has_worker() else state, None, events
@@ -116,7 +116,7 @@ def _status(run: RunFolder, manifest: Record, news: News | None) -> RunStatus:
         launcher=submitted.get("launcher"),
         job=news.job if news else None,
         waiting=_why_it_waits(news) if news and state == "queued" else None,
-        note=_doubt(news) if news and state in ("queued", "running") else None,
+        note=_doubt(news) if news and state in LIVE else None,
     )
 
 

@@ -11,6 +11,7 @@ from burnish.runs.locks import Lock
 
 JOB_FILE, JOB_LOCK = "job.json", ".job-lock"  # only commands write these, and never the job
 SUBMITTING = ".submitting"  # touched for as long as a command is calling the platform
+LIVE = ("queued", "running")  # of a job, a run or a sweep
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 import shutil
 import time
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from starlette.requests import Request
@@ -14,17 +14,19 @@ from burnish.api.runs import Run
 from burnish.client.wire import Order, ResumeOrder, TrainOrder
 from burnish.dashboard.local import LocalSite
 from burnish.dashboard.site import Viewer
+from burnish.dashboard.wording import in_utc
 from burnish.openai_api.errors import ApiError
-from burnish.runs.folder import RunFolder, is_run_name
+from burnish.runs.folder import RunFolder, has_run, is_run_name
 from burnish.runs.status import RunStatus
+from burnish.runs.submissions import LIVE
 from burnish.server.gate import require_role, viewer_of
 from burnish.server.jobs.intake import project_of
-from burnish.server.jobs.queue import CHECKING, Queue, failure_of, has_launched
+from burnish.server.jobs.queue import CHECKING, ENDING_SECONDS, Queue, failure_of, has_launched
 from burnish.server.jobs.table import Row
 from burnish.server.lookup import unknown_run
 from burnish.server.owners import Owners, Thing, deed_of, require_owner
 
-_ENDING_SECONDS = 2
+_LONG_AGO = datetime.fromtimestamp(0, UTC)
 _PROJECT = r"/\S*/projects/[0-9a-f]{16}/"  # the rest of such a path is the member's own
 
 
@@ -49,7 +51,9 @@ class TeamSite:
             owner = owners.get(deed) or owners.get(Thing("run", name).claim)
             job, is_launched = jobs.get(name), name in launched
             found.append(_together(stored.get(name), job, is_launched, owner, reasons))
-        return sorted(filter(None, found), key=lambda one: (_moment(one), one.name))
+        return sorted(
+            filter(None, found), key=lambda one: (in_utc(one.created) or _LONG_AGO, one.name)
+        )
 
     def status(self, name: str) -> RunStatus:
         if not is_run_name(name):
@@ -80,7 +84,7 @@ class TeamSite:
 
     def delete(self, viewer: Viewer, name: str) -> None:
         run, thing = self._own(viewer, name), Thing("run", name)
-        given_up = time.monotonic() + _ENDING_SECONDS
+        given_up = time.monotonic() + ENDING_SECONDS
         while job := self.queue.table.holding(thing):
             if time.monotonic() > given_up:
                 cause = f"The run {name!r} has a job that is {job.state}."
@@ -108,7 +112,7 @@ class TeamSite:
 
     def _own(self, viewer: Viewer, name: str) -> RunFolder:
         require_role(viewer, "member")
-        is_stored = is_run_name(name) and RunFolder.named(name).exists()  # though it be damaged
+        is_stored = has_run(name)  # though it be damaged
         owner = self.owners.of_run(name) if is_stored else self.status(name).owner
         require_owner(viewer, owner, f"The run {name!r}")
         return RunFolder.named(name)
@@ -135,7 +139,7 @@ def _together(
         news |= {"owner": owner or job.owner, "error": error, **about}
         news |= {"state": "queued" if job.is_active else job.state}
         stored = RunStatus(name=job.name, path=RunFolder.named(job.name).path, state="queued")
-    elif stored.state in ("queued", "running") or is_launched:
+    elif stored.state in LIVE or is_launched:
         return stored.model_copy(update=news)
     elif job.is_active:
         news |= {"state": "queued", "error": None, "verdict": None, "difference": None}
@@ -144,11 +148,3 @@ def _together(
     if job.is_active:
         news["waiting"] = reasons.get(job.id, CHECKING)
     return stored.model_copy(update=news)
-
-
-def _moment(status: RunStatus) -> float:
-    """A run has local time, and a job UTC."""
-    try:
-        return datetime.fromisoformat(status.created or "").timestamp()
-    except ValueError:
-        return 0.0

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from burnish.errors import shorten
-from burnish.runs.folder import Record, RunFolder, is_run_name
+from burnish.runs.folder import Record, RunFolder, has_run
 from burnish.runs.reference import TrainedAdapter, find_adapter
 from burnish.templates.choosing import TEMPLATE_FILE, read_template
 
@@ -67,7 +67,7 @@ def changed_copies(run: RunFolder, manifest: Record) -> Iterator[Path]:
 def adapter_named(reference: str, root: Path) -> TrainedAdapter | None:
     """A run by its name, or else a run or an adapter by its path from the config's folder."""
     name = reference.partition("/step-")[0]
-    if is_run_name(name) and RunFolder.named(name).exists():
+    if has_run(name):
         return find_adapter(reference)
     path = (root / os.path.expanduser(reference)).absolute()  # noqa: PTH111 (it allows any ~user)
     is_adapter = os.path.isfile(path / ADAPTER_FILES[0])  # noqa: PTH113 (and any length)

@@ -45,7 +45,7 @@ def evaluate(
         configs = [source.load()] if has_config else []
         listed = overrides.get("environment.secrets")
         needed = [
-            *(name for config in configs for name in config.needed_variables),
+            *(name for config in configs for name in config.needed_variables()),
             *(map(str, listed) if isinstance(listed, list) else ()),
             *filter(None, [request.api_key_env]),
         ]

@@ -1,19 +1,17 @@
 """`burnish.Run` and `burnish.list_runs`, on the server."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
 from burnish.api.remote import training
-from burnish.api.runs import Run, SavedCheckpoint
+from burnish.api.runs import Run, SavedCheckpoint, remark
 from burnish.client.connection import PATIENT, Connection, route
 from burnish.client.following import POLL_SECONDS
 from burnish.client.login import Login, required
 from burnish.client.wire import CancelRequest, LogPage
 from burnish.display.progress import showing_progress
-from burnish.display.text import write
 from burnish.errors import InputError
 from burnish.runs.rollouts import StoredRollout
 from burnish.runs.status import RunStatus
@@ -46,12 +44,12 @@ class ServerRun(Run):
         with Connection(self._login) as server:
             while True:
                 if follow:
-                    page = server.persist(path, LogPage, _remark, after=after)
+                    page = server.persist(path, LogPage, remark, after=after)
                 else:
                     page = server.call("GET", path, LogPage, params={"after": after})
                 yield from page.lines
                 if page.waiting and page.waiting != told:
-                    _remark(f"Waiting: {page.waiting}.")
+                    remark(f"Waiting: {page.waiting}.")
                 if not (page.lines or (follow and page.is_going)):
                     break
                 after, told = page.after, page.waiting
@@ -108,7 +106,3 @@ class ServerRun(Run):
 
     def _route(self, *rest: str) -> str:
         return route("runs", self._name, *rest)
-
-
-def _remark(line: str) -> None:
-    write(line, sys.stderr)

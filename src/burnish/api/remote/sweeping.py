@@ -19,6 +19,7 @@ from burnish.experiments.sweeps.jobs import jobs_of, pick
 from burnish.experiments.sweeps.status import SweepStatus
 from burnish.experiments.sweeps.study import check_concurrency
 from burnish.runs.folder import is_run_name
+from burnish.runs.submissions import LIVE
 from burnish.training.progress import Say
 
 if TYPE_CHECKING:
@@ -71,9 +72,9 @@ def _ordered(server: Connection, file: SweepFile, options: "Options", say: Say) 
     say(f"On {server.url}, as {server.caller.user}.")
     if not options.launch:
         with suppress(InputError):  # it has not been launched
-            if (going := server.call("GET", path, SweepStatus)).state in ("queued", "running"):
+            if (going := server.call("GET", path, SweepStatus)).state in LIVE:
                 return going
-    needed = [name for job in picked for name in job.config.needed_variables]
+    needed = [name for job in picked for name in job.config.needed_variables()]
     _take(project, file, jobs[0].source)
     bundle, origin = project.send(file.path, publish=options.launch)
     order = SweepOrder(

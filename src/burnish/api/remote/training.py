@@ -29,7 +29,7 @@ def train(login: Login, source: ConfigSource, name: str, options: "Options", say
         order = TrainOrder(
             name=name,
             project=bundle,
-            secrets=secrets_for(config.needed_variables, say),
+            secrets=secrets_for(config.needed_variables(), say),
             dry_run=options.dry_run,
             launch=options.launch,
             skip_check=options.skip_check,

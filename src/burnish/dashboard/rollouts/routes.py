@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Path, Query
+from fastapi import APIRouter, Path, Query
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
@@ -17,7 +17,7 @@ from burnish.dashboard.rollouts.marking import Excerpt
 from burnish.dashboard.rollouts.search import PAGE_SIZE, search
 from burnish.dashboard.rollouts.strip import strip_of
 from burnish.dashboard.rollouts.system import system_messages
-from burnish.dashboard.site import Site, Viewer
+from burnish.dashboard.visits import AnyViewer, TheSite
 from burnish.openai_api.errors import ApiError
 from burnish.runs.folder import RunFolder
 from burnish.runs.status import RunStatus
@@ -29,55 +29,55 @@ Asked = Annotated[Filters, Query()]
 Step = Annotated[int, Path(ge=1, le=LARGEST_NUMBER)]
 Number = Annotated[int, Path(ge=0, le=LARGEST_NUMBER)]
 
+router = APIRouter(prefix="/runs/{name}/rollouts")
 
-def routes(site: Site) -> APIRouter:
-    router = APIRouter(prefix="/runs/{name}/rollouts")
-    visitor = Depends(site.viewer)
 
-    @router.get("", response_class=HTMLResponse)
-    def rollouts(request: Request, name: str, filters: Asked, viewer: Viewer = visitor) -> Response:
-        """The groups that have a reply which passes the filters."""
-        run = site.status(name)
-        if problem := filters.backward_range:
-            raise ApiError(422, problem)
-        if not (files := step_files(run.path)):
-            return render("rollouts_none.html", viewer, run=run, tab="rollouts")
-        found = search(run.path, files, filters, request.headers.get("prefer") == "wait=1")
-        groups = [
-            group_of(hit.step, [episode for episode, _ in lines], filters, _CARDS_LISTED)
-            for hit in found.hits
-            if (lines := found.known[hit.step].file.group(hit.group))
-        ]
-        return render(
-            "rollouts.html",
-            viewer,
-            **_shown(run, groups, filters),
-            excerpt=Excerpt(filters.q, _CHARACTERS_LISTED, _ITEMS_LISTED),
-            found=found,
-            before=(filters.page - 1) * PAGE_SIZE,
-            newest=files[-1].step,
-            strip=strip_of(run.path, files, filters, found),
-            environments=_environments(run, groups, filters),
-        )
+@router.get("", response_class=HTMLResponse)
+def rollouts(
+    viewer: AnyViewer, site: TheSite, request: Request, name: str, filters: Asked
+) -> Response:
+    """The groups that have a reply which passes the filters."""
+    run = site.status(name)
+    if problem := filters.backward_range:
+        raise ApiError(422, problem)
+    if not (files := step_files(run.path)):
+        return render("rollouts_none.html", viewer, run=run, tab="rollouts")
+    found = search(run.path, files, filters, request.headers.get("prefer") == "wait=1")
+    groups = [
+        group_of(hit.step, [episode for episode, _ in lines], filters, _CARDS_LISTED)
+        for hit in found.hits
+        if (lines := found.known[hit.step].file.group(hit.group))
+    ]
+    return render(
+        "rollouts.html",
+        viewer,
+        **_shown(run, groups, filters),
+        excerpt=Excerpt(filters.q, _CHARACTERS_LISTED, _ITEMS_LISTED),
+        found=found,
+        before=(filters.page - 1) * PAGE_SIZE,
+        newest=files[-1].step,
+        strip=strip_of(run.path, files, filters, found),
+        environments=_environments(run, groups, filters),
+    )
 
-    @router.get("/{step}/{group}", response_class=HTMLResponse)
-    def rollout_group(
-        name: str, step: Step, group: Number, filters: Asked, viewer: Viewer = visitor
-    ) -> Response:
-        """One group in full. The filters only mark what matches."""
-        run = site.status(name)
-        episodes = [episode for episode, _ in _lines(run, step, group)]
-        shown = _shown(run, [group_of(step, episodes, filters, _CARDS_IN_FULL)], filters)
-        return render("rollouts_group.html", viewer, **shown, excerpt=Excerpt(filters.q))
 
-    @router.get("/{step}/{group}/raw", response_class=Response, dependencies=[visitor])
-    def rollout_lines(name: str, step: Step, group: Number) -> Response:
-        """One group's lines of its step file, with their ids and logprobs."""
-        lines = b"".join(line for _, line in _lines(site.status(name), step, group))
-        saved = {"Content-Disposition": f'attachment; filename="step-{step}-group-{group}.jsonl"'}
-        return Response(lines, headers=HEADERS | saved, media_type="application/x-ndjson")
+@router.get("/{step}/{group}", response_class=HTMLResponse)
+def rollout_group(
+    viewer: AnyViewer, site: TheSite, name: str, step: Step, group: Number, filters: Asked
+) -> Response:
+    """One group in full. The filters only mark what matches."""
+    run = site.status(name)
+    episodes = [episode for episode, _ in _lines(run, step, group)]
+    shown = _shown(run, [group_of(step, episodes, filters, _CARDS_IN_FULL)], filters)
+    return render("rollouts_group.html", viewer, **shown, excerpt=Excerpt(filters.q))
 
-    return router
+
+@router.get("/{step}/{group}/raw", response_class=Response)
+def rollout_lines(_: AnyViewer, site: TheSite, name: str, step: Step, group: Number) -> Response:
+    """One group's lines of its step file, with their ids and logprobs."""
+    lines = b"".join(line for _, line in _lines(site.status(name), step, group))
+    saved = {"Content-Disposition": f'attachment; filename="step-{step}-group-{group}.jsonl"'}
+    return Response(lines, headers=HEADERS | saved, media_type="application/x-ndjson")
 
 
 def _lines(run: RunStatus, step: int, group: int) -> list[tuple[Episode, bytes]]:

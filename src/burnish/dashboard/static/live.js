@@ -14,8 +14,7 @@ export async function keepUpToDate() {
       await update(main);
       notice.textContent = "";
     } catch (error) {
-      const why = error instanceof TypeError ? "The server does not answer." : error.message;
-      notice.textContent = `Not up to date. ${why}`;
+      notice.textContent = `Not up to date. ${error.message}`;
     }
     took = Math.min(performance.now() - started, 5000);
   }
@@ -27,11 +26,19 @@ export async function problemOf(response) {
   return body?.error?.message ?? `The server answered with status ${response.status}.`;
 }
 
+export async function fetchPage(address, headers = {}) {
+  try {
+    const response = await fetch(address, { headers });
+    if (!response.ok) throw new Error(await problemOf(response));
+    if (response.redirected) throw new Error("Log in again.");
+    return new DOMParser().parseFromString(await response.text(), "text/html");
+  } catch (error) {
+    throw error instanceof TypeError ? new Error("The server does not answer.") : error;
+  }
+}
+
 async function update(main) {
-  const response = await fetch(main.dataset.live || location.href);
-  if (!response.ok) throw new Error(await problemOf(response));
-  if (response.redirected) throw new Error("Log in again.");
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const page = await fetchPage(main.dataset.live || location.href);
   main.dispatchEvent(new CustomEvent("fetched", { detail: page }));
   morph(main, page.querySelector("main"));
   main.dispatchEvent(new Event("updated"));

@@ -1,21 +1,13 @@
 // The rollout browser's keys, groups that expand in place, and searches that go on by themselves.
-import { problemOf } from "./live.js";
+import { fetchPage } from "./live.js";
 
 const byId = (id) => document.getElementById(id);
 const groups = (page = document) => [...page.querySelectorAll(".group")];
 
-async function fetchPage(address) {
-  const response = await fetch(address, { headers: { Prefer: "wait=1" } }).catch(() => null);
-  if (!response) throw new Error("The server does not answer.");
-  if (!response.ok) throw new Error(await problemOf(response));
-  if (response.redirected) throw new Error("Log in again.");
-  return new DOMParser().parseFromString(await response.text(), "text/html");
-}
-
 // Each request searches for a moment, from where the last one stopped.
 async function searchOn() {
   while (byId("findings")?.hasAttribute("data-searching")) {
-    const page = await fetchPage(location.href);
+    const page = await fetchPage(location.href, { Prefer: "wait=1" });
     if (!page.getElementById("findings")) return location.reload(); // the steps have gone
     const ids = (among) => among.map((group) => group.id).join();
     const changed = ids(groups()) === ids(groups(page)) ? [] : ["groups"];

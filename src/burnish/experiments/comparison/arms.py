@@ -15,7 +15,7 @@ from burnish.experiments.evaluation.stored import find_evaluation
 from burnish.experiments.sweeps.stored import StoredSweep, find_sweep
 from burnish.invocation import command, from_here
 from burnish.launch.tracking import Tracker, refresh_all
-from burnish.runs.folder import RunFolder, is_run_name
+from burnish.runs.folder import RunFolder, has_run
 from burnish.runs.reference import find_run
 
 MAX_NAMED = 1000
@@ -48,7 +48,7 @@ def _parts(reference: Reference) -> list[str]:
         return [os.fspath(part) for part in reference] or [""]
     whole = os.fspath(reference)
     run = whole.partition("/step-")[0]
-    is_one = os.path.lexists(run) or (is_run_name(run) and RunFolder.named(run).exists())
+    is_one = os.path.lexists(run) or has_run(run)
     return [whole] if is_one or find_sweep(whole) else whole.split(",")
 
 

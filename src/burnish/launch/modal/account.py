@@ -9,7 +9,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from burnish.config.launcher import LauncherConfig
-from burnish.config.schema import SAMPLER_KEY, TEACHER_KEY, Config
+from burnish.config.schema import Config
 from burnish.envs.sandboxes.modal import modal_sdk
 from burnish.errors import InputError, shorten
 from burnish.launch.modal.service import Absent, ask
@@ -82,16 +82,7 @@ def check_secrets(config: Config) -> None:
 
 def needed_variables(config: Config) -> dict[str, str]:
     """Each with what needs it. A server needs its key there if it has one here."""
-    needed = {
-        name: "the environment" for one in config.every_member.values() for name in one.secrets
-    }
-    if config.wandb:
-        needed["WANDB_API_KEY"] = "[wandb]"
-    if config.train.teacher_url and os.environ.get(TEACHER_KEY):
-        needed[TEACHER_KEY] = "the teacher's server"
-    if config.sampler and config.sampler.url and os.environ.get(SAMPLER_KEY):
-        needed[SAMPLER_KEY] = "the sampler's server"
-    return needed
+    return config.needed_variables({name for name, value in os.environ.items() if value})
 
 
 def _sets(name: str, variable: str) -> bool:

@@ -24,7 +24,7 @@ from burnish.experiments.identity import leaves
 from burnish.experiments.sweeps.file import SweepFile
 from burnish.experiments.sweeps.jobs import jobs_of, pick
 from burnish.experiments.sweeps.study import check_concurrency, record_of
-from burnish.runs.folder import RunFolder, is_run_name
+from burnish.runs.folder import RunFolder, has_run
 from burnish.server.environments import Environments
 from burnish.server.files import Files
 from burnish.server.jobs.folder import Ticket
@@ -129,7 +129,7 @@ class Intake:
         return Request(ticket, slots=1)
 
     def _require_own_test(self, name: str, viewer: Viewer) -> None:
-        if is_run_name(name) and RunFolder.named(name).exists():  # or else it is a model
+        if has_run(name):  # or else it is a model
             mend = "A score on test is recorded in the run."
             self.owners.require(viewer, Thing("run", name), mend)
 

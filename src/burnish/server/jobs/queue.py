@@ -19,7 +19,7 @@ from burnish.server.owners import require_owner
 
 PAGE_BYTES = 2**20
 CHECKING = "its config and data are being checked"
-_ENDING_SECONDS = 2  # for which a job may outlive its run
+ENDING_SECONDS = 2  # for which a job may outlive its run
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Queue:
         settings = self.intake.settings
         for name in order.secrets.keys() & settings.variables().keys() - {*settings.shared}:
             raise ApiError(400, f"The server sets {name} itself, so it cannot be a secret.")
-        request, given_up = self.intake.read(order, viewer), time.monotonic() + _ENDING_SECONDS
+        request, given_up = self.intake.read(order, viewer), time.monotonic() + ENDING_SECONDS
         request.ticket.secrets = sorted(order.secrets)
         while True:
             try:

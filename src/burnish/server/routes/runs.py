@@ -27,7 +27,7 @@ from burnish.openai_api.errors import ApiError
 from burnish.openai_api.guards import read_json
 from burnish.runs.folder import LOG_FILE, RunFolder
 from burnish.runs.status import RunStatus
-from burnish.runs.submissions import is_going
+from burnish.runs.submissions import LIVE, is_going
 from burnish.server.jobs.queue import PAGE_BYTES
 from burnish.server.lookup import unknown_run
 from burnish.server.routes import Here, Member, Offset, Reader
@@ -53,14 +53,14 @@ def show_settings(_: Reader, team: Here, name: str) -> RunSettings:
     if not (run := RunFolder.named(name)).exists():
         secrets = team.queue.table.last_trainings(name)[name].folder.ticket().secrets
         return RunSettings(owner=owner, system=None, secrets=secrets)
-    secrets = stored_config((manifest := run.manifest())["config"]).needed_variables
+    secrets = [*stored_config((manifest := run.manifest())["config"]).needed_variables()]
     return RunSettings(owner=owner, system=manifest.get("system"), secrets=secrets)
 
 
 @router.get("/runs/{name}/log")
 def read_log(_: Reader, team: Here, name: str, after: Offset = 0) -> LogPage:
     status, run = team.site.status(name), RunFolder.named(name)
-    goes_on = status.state in ("queued", "running") or (run.exists() and is_going(run))
+    goes_on = status.state in LIVE or (run.exists() and is_going(run))
     text, after = read_lines(run.path / LOG_FILE, after, PAGE_BYTES) if run.exists() else ("", 0)
     waiting = status.waiting if status.state == "queued" else None
     error = None if run.exists() else status.error
