@@ -259,13 +259,14 @@ def test_a_real_run_is_watched_cancelled_and_talked_to(
             page.goto(f"{visiting.address}/runs/job/checkpoints")
             page.locator(f"#step-{step}").get_by_role("link", name="Chat").click()
             page.get_by_label("Most tokens").fill("6")
-            asked = []
-            page.on("request", lambda request: asked.append(request.post_data_json))
+            requests = []
+            page.on("request", lambda request: requests.append(request))
             for turn, text in enumerate(("Is 3 small?", "And 4?"), 1):
                 page.get_by_label("Your message").fill(text)
                 page.get_by_role("button", name="Send").click()
                 expect(page.locator(".reply[aria-busy=false]")).to_have_count(2 * turn)
             assert page.locator(".failure").all_inner_texts() == []
+            asked = [one.post_data_json for one in requests if one.method == "POST"]
             base, tuned = page.locator(".reply .words").all_text_contents()[:2]
     finally:
         burnish.Run("job").cancel()
