@@ -203,6 +203,7 @@ def test_a_session_works_only_on_pages_and_from_them(server):
     assert server.ask(None, "GET", "/runs/job", headers=cookie).status_code == 401
     again = server.ask(None, "POST", "/logout", headers=cookie | {"Accept": "text/html"})
     assert 'name="next" value="/"' in again.text
+    assert "Nothing was changed" in again.text
 
 
 @pytest.mark.skipif(not find_chromium(), reason=NO_CHROMIUM)

@@ -35,12 +35,20 @@ def render(template: str, viewer: Viewer | None, status: int = 200, **values: An
 def explain(request: Request, error: ApiError) -> Response:
     if "text/html" not in request.headers.get("accept", ""):
         return error.response()
-    message = str(error)
-    if error.status == 401 and request.method == "POST":  # a form, which cannot send a key
-        message = "Your login has ended, or its key was revoked. Nothing was changed."
-    response = render("error.html", None, error.status, message=message)
+    if error.status == 401:
+        return _login_page(request)
+    response = render("error.html", None, error.status, message=str(error))
     response.headers.update(error.headers or {})
     return response
+
+
+def _login_page(request: Request) -> Response:
+    if request.method != "GET":
+        problem = "Your login has ended, or its key was revoked. Nothing was changed."
+        return render("login.html", None, 401, next="/", problem=problem)
+    path, query = request.scope["raw_path"], request.scope["query_string"]
+    wanted = (path + b"?" * bool(query) + query).decode("latin-1")
+    return render("login.html", None, 401, next=wanted, problem=None)
 
 
 @cache

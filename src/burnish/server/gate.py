@@ -6,11 +6,10 @@ from typing import get_args
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from burnish.client.wire import Role
-from burnish.dashboard.rendering import explain, render
+from burnish.dashboard.rendering import explain
 from burnish.dashboard.site import Viewer
 from burnish.hosting.http import require_own_origin
 from burnish.openai_api.errors import ApiError
@@ -38,7 +37,9 @@ class Gate:
             scope[_VIEWER] = viewer = await run_in_threadpool(self._identified, request)
             limit = self._limit(request, viewer)
         except ApiError as refusal:
-            return await _refused(request, refusal)(scope, receive, send)
+            is_page = not scope["path"].startswith(_FOR_PROGRAMS)
+            response = explain(request, refusal) if is_page else refusal.response()
+            return await response(scope, receive, send)
         return await self._app(scope, _at_most(limit, receive), send)
 
     def _identified(self, request: Request) -> Viewer | None:
@@ -84,16 +85,6 @@ def at_least(role: Role) -> Callable[[Request], Awaitable[Viewer]]:
         return require_role(viewer_of(request), role)
 
     return checked
-
-
-def _refused(request: Request, refusal: ApiError) -> Response:
-    is_page = "text/html" in request.headers.get("accept", "")
-    if refusal.status != 401 or not is_page or request.scope["path"].startswith(_FOR_PROGRAMS):
-        return explain(request, refusal)
-    path, query = request.scope["raw_path"], request.scope["query_string"]
-    address = (path + b"?" * bool(query) + query).decode("latin-1")
-    wanted = address if request.method == "GET" else "/"
-    return render("login.html", None, 401, next=wanted, problem=None)
 
 
 def _at_most(limit: int, receive: Receive) -> Receive:
