@@ -20,7 +20,7 @@ from burnish.runs.checkpoints import best_step, checkpoints
 from burnish.runs.folder import SCORES_FILE, NotARun, RunFolder
 from burnish.runs.reference import all_runs, find_run, reference_to
 from burnish.runs.rollouts import StoredRollout, read_rollouts
-from burnish.runs.status import RunStatus, status_of
+from burnish.runs.status import RunStatus, status_of, unreadable_status
 from burnish.runs.submissions import claim_if_idle
 
 if TYPE_CHECKING:
@@ -53,8 +53,7 @@ def list_runs() -> list[RunStatus]:
         except NotARun:
             continue
         except InputError as error:
-            path = run.path.absolute()
-            found.append(RunStatus(name=run.name, path=path, state="failed", error=str(error)))
+            found.append(unreadable_status(run, error))
     return sorted(found, key=lambda status: status.created or "")
 
 

@@ -17,7 +17,7 @@ from burnish.errors import InputError, shorten
 from burnish.invocation import command
 from burnish.launch.tracking import catch_up
 from burnish.runs.folder import Record, RunFolder
-from burnish.runs.reference import find_adapter
+from burnish.runs.reference import UnknownRun, find_adapter
 from burnish.templates.choosing import TEMPLATE_FILE, read_template
 
 if TYPE_CHECKING:
@@ -65,8 +65,8 @@ class Trained:
         catch_up(os.fspath(reference))
         try:
             found = find_adapter(os.fspath(reference))
-        except InputError as error:
-            if error.cause.startswith("There is no run") and holding(reference):
+        except UnknownRun as error:
+            if holding(reference):
                 fetch = command("export", reference, "--to", "DIR")
                 error.mend = f"This command runs here. For a run on the server, `{fetch}` first."
             raise

@@ -12,3 +12,9 @@ def url(path: str, /, **query: Any) -> str:
 
 def run_url(name: str, page: str = "", /, **query: Any) -> str:
     return url(f"/runs/{quote(name, safe='', errors='replace')}/{page}".rstrip("/"), **query)
+
+
+def view_url(path: str, defaults: dict[str, Any], view: dict[str, Any], /, **changes: Any) -> str:
+    """That of a page's view with some changes, without the parameters that go without saying."""
+    asked = (view | changes).items()
+    return url(path, **{key: value for key, value in asked if value != defaults.get(key)})

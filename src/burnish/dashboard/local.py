@@ -25,7 +25,7 @@ from burnish.runs.folder import (
     has_run,
 )
 from burnish.runs.reference import all_runs
-from burnish.runs.status import RunStatus, status_of
+from burnish.runs.status import RunStatus, status_of, unreadable_status
 
 # The folder itself changes whenever a file in it is added or replaced.
 _WATCHED = (".", MANIFEST_FILE, EVENTS_FILE, METRICS_FILE, VERDICT_FILE)
@@ -78,8 +78,7 @@ class LocalSite:
         except NotARun:
             return None
         except InputError as error:
-            path = run.path.absolute()
-            return RunStatus(name=run.name, path=path, state="failed", error=str(error))
+            return unreadable_status(run, error)
         if not is_going(status):
             self._ended[run.name] = stamp, status
         return status

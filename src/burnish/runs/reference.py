@@ -8,8 +8,12 @@ from pathlib import Path
 from burnish.errors import InputError, shorten, suggest
 from burnish.invocation import command, from_here
 from burnish.runs.checkpoints import Checkpoint, checkpoints
-from burnish.runs.folder import ADAPTER_CONFIG, RunFolder, is_run_name, runs_root
+from burnish.runs.folder import ADAPTER_CONFIG, RunFolder, has_run, is_run_name, runs_root
 from burnish.runs.submissions import open_submission
+
+
+class UnknownRun(InputError):
+    """Its own class, so that a command can say what else may have been meant."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,15 @@ def is_name(reference: str, with_step: bool = False) -> bool:
 
 def check_is_name(reference: str, with_step: bool = False) -> str:
     """For what comes over a network, which may lead only to a run in the runs folder."""
-    name = reference.partition("/")[0]
-    if not (is_name(reference, with_step) and RunFolder.named(name).exists()):
+    if not run_by_name(reference, with_step):
         raise _unknown(reference, "run")
     return reference
+
+
+def run_by_name(reference: str, with_step: bool = False) -> RunFolder | None:
+    """None for a path, even that of a run."""
+    name = reference.partition("/")[0]
+    return RunFolder.named(name) if is_name(reference, with_step) and has_run(name) else None
 
 
 def find_run(reference: str) -> RunFolder:
@@ -89,10 +98,10 @@ def _run_called(name: str) -> RunFolder | None:
     return next((run for run in candidates if run.exists()), None)
 
 
-def _unknown(reference: str, kind: str) -> InputError:
+def _unknown(reference: str, kind: str) -> UnknownRun:
     names = [run.name for run in all_runs()]
     name = reference.partition("/step-")[0]
-    return InputError(
+    return UnknownRun(
         f"There is no {kind} {shorten(reference)!r}.",
         where=str(runs_root()),
         mend=shorten(suggest(name, names), 200) if names else "Train one, or set BURNISH_RUNS.",

@@ -63,6 +63,11 @@ def status_of(run: RunFolder, news: News | None = None) -> RunStatus:
         ) from None
 
 
+def unreadable_status(run: RunFolder, error: InputError) -> RunStatus:
+    """For a list, which one damaged run must not keep from being shown."""
+    return RunStatus(name=run.name, path=run.path.absolute(), state="failed", error=str(error))
+
+
 def state_of(run: RunFolder) -> tuple[State, BurnishError | None, list[Record]]:
     """With the reason for a failure, and the events that it was read from."""
     # A run may start or end meanwhile, so it is lost only if unclaimed before and after.

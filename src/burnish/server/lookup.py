@@ -3,12 +3,11 @@
 from burnish.errors import shorten, suggest
 from burnish.openai_api.errors import ApiError
 from burnish.runs.folder import RunFolder
-from burnish.runs.reference import all_runs, is_name
+from burnish.runs.reference import all_runs, run_by_name
 
 
 def existing_run(reference: str, with_step: bool = False) -> RunFolder:
-    name = reference.partition("/")[0]
-    if not (is_name(reference, with_step) and (run := RunFolder.named(name)).exists()):
+    if not (run := run_by_name(reference, with_step)):
         raise unknown_run(reference)
     return run
 

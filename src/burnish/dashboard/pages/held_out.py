@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from fastapi import APIRouter
 from starlette.responses import HTMLResponse
 
-from burnish.dashboard.links import run_url
+from burnish.dashboard.links import run_url, view_url
 from burnish.dashboard.paging import Page, PageNumber, Search, Step
 from burnish.dashboard.readings import noting_damage
 from burnish.dashboard.rollouts.marking import Excerpt, folded
@@ -88,7 +88,7 @@ def held_out(
     if sort != "task":
         chosen.sort(key=lambda pair: pair.change or 0, reverse=sort == "gain")
     view = {"step": step, "show": show, "q": q, "sort": sort}
-    address = partial(_address, visit.run.name, view)
+    address = partial(view_url, run_url(visit.run.name, "held-out"), _DEFAULTS, view)
     return visit.render(
         "held-out",
         live=is_going(visit.run) and address(page=page),  # a newer step does not displace this one
@@ -126,10 +126,3 @@ def _entries(reply: str) -> list[Entry]:
     if reply.count(CLOSE_THINKING) > 1:
         return [Entry("assistant", reply)]
     return entries_of(reply, "assistant")
-
-
-def _address(name: str, view: dict[str, Any], **changes: Any) -> str:
-    asked = (view | changes).items()
-    return run_url(
-        name, "held-out", **{key: one for key, one in asked if one != _DEFAULTS.get(key)}
-    )

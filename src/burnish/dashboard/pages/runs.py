@@ -9,7 +9,7 @@ from fastapi import APIRouter
 from starlette.responses import HTMLResponse
 
 from burnish.dashboard import wording
-from burnish.dashboard.links import url
+from burnish.dashboard.links import view_url
 from burnish.dashboard.paging import Page, PageNumber, Search
 from burnish.dashboard.rendering import render
 from burnish.dashboard.visits import AnyViewer, TheSite
@@ -60,7 +60,7 @@ def run_list(
         has_runs=bool(every),
         has_owners=any(run.owner for run in every),
         view=view,
-        address=partial(_address, view),
+        address=partial(view_url, "/", _DEFAULTS, view),
         latest=_latest,
         most=MAX_ARMS,
     )
@@ -78,11 +78,6 @@ def _sorted(runs: list[RunStatus], column: Column, is_descending: bool) -> list[
     known = [pair for pair in keyed if pair[0] is not None]
     known.sort(key=lambda pair: pair[0], reverse=is_descending)
     return [run for _, run in known] + [run for key, run in keyed if key is None]
-
-
-def _address(view: dict[str, Any], **changes: Any) -> str:
-    asked = (view | changes).items()
-    return url("/", **{key: value for key, value in asked if value != _DEFAULTS.get(key)})
 
 
 def _latest(run: RunStatus) -> tuple[str, float] | None:

@@ -19,7 +19,7 @@ from burnish.experiments.evaluation.request import Request
 from burnish.images.sight import Sight
 from burnish.launch.tracking import catch_up
 from burnish.runs.folder import Record, RunFolder
-from burnish.runs.reference import TrainedAdapter, find_adapter
+from burnish.runs.reference import TrainedAdapter, UnknownRun, find_adapter
 from burnish.training.amending import check_unedited
 from burnish.training.borrowing import adapter_named
 from burnish.training.describing import LIMITS
@@ -70,8 +70,8 @@ def of_target(target: Target, overrides: Overrides, request: Request) -> Subject
     catch_up(name)
     try:
         adapter = find_adapter(name)
-    except InputError as error:
-        if error.cause.startswith("There is no run") and not error.mend.startswith("Did"):
+    except UnknownRun as error:
+        if not error.mend.startswith("Did"):
             error.mend += " For a base model, use `burnish env eval ENV --model MODEL`."
         raise
     if adapter.run:
